@@ -7,21 +7,13 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from tests.runner.fixtures import wait_for
 from tests.support import free_port, program
-
-
-def wait_until(ready, process, what):
-    deadline = time.monotonic() + 60
-    while not ready():
-        if process.poll() is not None or time.monotonic() > deadline:
-            raise RuntimeError(f"{what} did not start; its exit code is {process.poll()}")
-        time.sleep(0.02)
 
 
 class Postgres:
@@ -56,7 +48,7 @@ class Postgres:
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", **self.settings}
         command = [program("postgres"), "-D", "data", *(f"--{name}={value}" for name, value in settings.items())]
         self.process = subprocess.Popen(command, cwd=self.folder, stderr=subprocess.DEVNULL, **self._user)
-        wait_until(self._accepts, self.process, "PostgreSQL")
+        wait_for(self._accepts, process=self.process)
 
     def stop(self):
         self.process.send_signal(signal.SIGINT)

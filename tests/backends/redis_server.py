@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 
-from tests.backends.postgres import wait_until
+from tests.runner.fixtures import wait_for
 from tests.support import free_port, program
 
 
@@ -25,7 +25,7 @@ class RedisServer:
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", self.password]
         self.process = subprocess.Popen([program("redis-server"), *options], cwd=self.folder, stdout=subprocess.DEVNULL)
-        wait_until(self._accepts, self.process, "Redis")
+        wait_for(self._accepts, process=self.process)
 
     def stop(self):
         self.client.connection_pool.disconnect()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.backends.postgres import wait_until
+from tests.runner.fixtures import wait_for
 from tests.support import free_port
 
 
@@ -40,7 +40,7 @@ def _running(script, action, folder_flag, **environment):
         command = [Path(sys.executable).with_name(script), action, *options]
         with subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=subprocess.DEVNULL) as process:
             try:
-                wait_until(lambda: _accepts(port), process, script)
+                wait_for(lambda: _accepts(port), process=process)
                 yield Server(port, process)
             finally:
                 process.kill()

@@ -40,10 +40,12 @@ def running(*arguments, **options):
             process.kill()
 
 
-def wait_for(condition, timeout_s=60):
+def wait_for(condition, timeout_s=60, process=None):
+    """If only `process` can bring the condition about, its end is a failure at once."""
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, f"{process.args[0]} exited with {process.returncode}"
         time.sleep(0.05)
     return result
 

@@ -15,7 +15,7 @@ from recallbench.records.manifest import (
     Writes,
 )
 from recallbench.records.run import Run
-from recallbench.records.trial import Trial, TrialWriter
+from recallbench.records.trial import Trial, TrialWriter, with_query_rows
 
 __all__ = [
     "CacheState",
@@ -33,4 +33,5 @@ __all__ = [
     "TrialWriter",
     "Workload",
     "Writes",
+    "with_query_rows",
 ]

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from recallbench.base.checked_json import read_checked, write_checked
@@ -17,6 +19,12 @@ from recallbench.loadgen import TrialReport
 
 _SEAL = "trial.json"
 _BATCH_ROWS = 65_536
+
+
+def with_query_rows(piece: pa.Table, query_rows: NDArray[np.int32]) -> pa.Table:
+    """The generator logs `query` as a position among its requests. All that follows wants the query list's row."""
+    position = piece.schema.get_field_index("query")
+    return piece.set_column(position, piece.field(position), pa.array(query_rows[np.asarray(piece["query"])]))
 
 
 class _Seal(BaseModel):

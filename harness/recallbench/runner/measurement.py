@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from recallbench.base.errors import BadInput, RecallbenchError, RunFailed
-from recallbench.records import IndexStats, Phase, Run
+from recallbench.records import IndexStats, Phase, Run, with_query_rows
 from recallbench.runner.bench import Bench
 from recallbench.runner.fitness import probe
 from recallbench.runner.job import Job
 from recallbench.runner.provenance import run_manifest
+from recallbench.runner.restorable import row_mismatch
 from recallbench.runner.room import require_room
 from recallbench.runner.service import Service
 from recallbench.scoring import Scores, score_run
@@ -139,11 +140,9 @@ class Measurement:
 
         def store(piece: pa.Table) -> None:
             nonlocal logged
-            position = piece.schema.get_field_index("query")
-            rows = query_rows[np.asarray(piece["query"])]
+            piece = with_query_rows(piece, query_rows)
             if phase == "load":
-                self._asked[rows] = True
-            piece = piece.set_column(position, piece.field(position), pa.array(rows))
+                self._asked[np.asarray(piece["query"])] = True
             writer.add(piece)
             observe(piece)
             logged = True
@@ -174,11 +173,10 @@ class Measurement:
 
 def _cautions(job: Job, description: DescribeResponse | None, index: IndexStats | None) -> Iterator[str]:
     """What changes the meaning of the numbers, but may be just what the user's production service does."""
-    rows, documents = len(job.dataset.vectors), len(job.dataset.documents)
-    if description and description.HasField("rows") and description.rows not in (rows, documents) and not job.writes:
+    if not job.writes and (mismatch := row_mismatch(job.dataset, description)):
         yield (
-            f"The service holds {description.rows:,} rows and the dataset {rows:,}. Answers are scored against the "
-            "dataset, so rows that differ count as misses or as unknown. Export or load the data again."
+            f"The service {mismatch}. Answers are scored against the dataset, so rows that differ count as misses or "
+            "as unknown. Export or load the data again."
         )
     if index and "caution" in index.evidence:
         yield index.evidence["caution"]

@@ -15,13 +15,20 @@ def target_columns(dataset: Dataset, description: DescribeResponse | None) -> li
     return list((decode_schema(known) if known else dataset.attribute_schema).names)
 
 
-def require_restorable(dataset: Dataset, changes: Changes, description: DescribeResponse | None) -> None:
-    """What is overwritten is put back from the dataset, so the dataset must have all of it."""
+def row_mismatch(dataset: Dataset, description: DescribeResponse | None) -> str | None:
+    """How the service's size differs from the dataset's, if it does. It may count chunks or documents."""
     rows, documents = len(dataset.vectors), len(dataset.documents)
     if description and description.HasField("rows") and description.rows not in (rows, documents):
+        return f"holds {description.rows:,} rows and the dataset {rows:,}"
+    return None
+
+
+def require_restorable(dataset: Dataset, changes: Changes, description: DescribeResponse | None) -> None:
+    """What is overwritten is put back from the dataset, so the dataset must have all of it."""
+    if mismatch := row_mismatch(dataset, description):
         raise BadInput(
-            f"The target holds {description.rows:,} rows and the dataset {rows:,}, so what the writes replace could "
-            "not be put back. Load the dataset into the target again, or export the target's corpus."
+            f"The target {mismatch}, so what the writes replace could not be put back. Load the dataset into the "
+            "target again, or export the target's corpus."
         )
     columns = target_columns(dataset, description)
     if lost := sorted({*columns} - {*dataset.attribute_schema.names}):

@@ -19,6 +19,7 @@ from recallbench.base.progress import SILENT, Progress
 from recallbench.loadgen import Generator, Load, Plan
 from recallbench.loadgen.mixes import Mix
 from recallbench.monitoring import Monitor, Totals
+from recallbench.records import with_query_rows
 from recallbench.runner import Job, RunSettings, Service
 from recallbench.runner.fitness import probe, require_fit
 from recallbench.scoring import parse_goal
@@ -166,12 +167,7 @@ class _Canary:
             string_ids=job.dataset.string_ids,
             deadline_s=job.settings.deadline_s,
         )
-
-        def take(piece: pa.Table) -> None:
-            position = piece.schema.get_field_index("query")
-            observe(piece.set_column(position, "query", pa.array(query_rows[np.asarray(piece["query"])])))
-
-        if generator.run(plan, take).interrupted:
+        if generator.run(plan, lambda piece: observe(with_query_rows(piece, query_rows))).interrupted:
             raise KeyboardInterrupt
         self._note("generator", None)
 
