@@ -86,6 +86,10 @@ def test_a_row_repeated_902_times_is_reported_however_the_work_is_shared(create,
 def test_vectors_that_differ_only_in_signs_are_not_repeats(create):
     signs = (np.arange(4096)[:, None] >> np.arange(12) & 1) * 2.0 - 1
     assert findings(create(corpus=signs, queries=np.eye(12))) == {}
+    # Enough rows that fingerprints which kept only 33 bits of the signs would show about ten false repeats.
+    many = np.random.default_rng(0).choice(np.float32([-1, 1]), (400_000, 64))
+    assert len(np.unique(np.packbits(many > 0).view(np.uint64))) == len(many)
+    assert findings(create(corpus=many, queries=np.eye(12, 64))) == {}
 
 
 def test_overlaps_are_counted_and_queries_are_kept_out_of_training(create):

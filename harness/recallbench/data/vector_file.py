@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from recallbench.data.hashing import NPY_HEADER_BYTES
 from recallbench.data.scratch import Scratch, steps
 from recallbench.v1.arrays import Vectors
 
-_TASKS_IN_FLIGHT = 8
+_TASKS_IN_FLIGHT = 12
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class VectorFile:
 
 def fingerprints(vectors: Vectors) -> NDArray[np.uint64]:
     """64 bits a row, equal for equal rows. Integer arithmetic gives the same bits wherever a row falls in a block."""
-    words = np.ascontiguousarray(vectors).view(np.uint32)
+    # A product keeps only the low bits of a change in high ones, so the sign and exponent are read as the low byte.
+    words = np.ascontiguousarray(vectors).view(">u4")
     prints: NDArray[np.uint64] = np.einsum("ij,j->i", words, _multipliers(words.shape[1]))
     return prints
 
@@ -92,14 +93,14 @@ def _multipliers(dimension: int) -> NDArray[np.uint64]:
 
 
 class VectorWriter:
-    """Hashing and writing each have a thread, so that both overlap the caller's reading."""
+    """Hashing, fingerprinting and writing each have a thread, so that all overlap the caller's reading."""
 
-    def __init__(self, path: Path, file: BinaryIO, prints: BinaryIO, hasher: Executor, saver: Executor) -> None:
+    def __init__(self, path: Path, file: BinaryIO, prints: BinaryIO, threads: Sequence[Executor]) -> None:
         self.rows = 0
         self.dimension: int | None = None
-        self._path, self._file, self._prints, self._hasher, self._saver = path, file, prints, hasher, saver
+        self._path, self._file, self._prints, self._threads = path, file, prints, threads
         self._digest = hashlib.sha256()
-        self._pending: deque[Future[None]] = deque()
+        self._pending: deque[Future[object]] = deque()
         file.seek(NPY_HEADER_BYTES)
 
     def write(self, vectors: Vectors) -> None:
@@ -108,13 +109,13 @@ class VectorWriter:
         vectors = np.ascontiguousarray(vectors)
         self.rows += len(vectors)
         self.dimension = vectors.shape[1]
-        self._pending.append(self._hasher.submit(self._digest.update, vectors.data))
-        self._pending.append(self._saver.submit(self._save, vectors))
+        hasher, printer, saver = self._threads
+        self._pending += [
+            hasher.submit(self._digest.update, vectors.data),
+            printer.submit(lambda: self._prints.write(fingerprints(vectors).data)),
+            saver.submit(self._file.write, vectors.data),
+        ]
         self._wait(_TASKS_IN_FLIGHT)
-
-    def _save(self, vectors: Vectors) -> None:
-        self._file.write(vectors.data)
-        self._prints.write(fingerprints(vectors).data)
 
     def _wait(self, left: int) -> None:
         while len(self._pending) > left:
@@ -144,9 +145,10 @@ def vector_writer(path: Path) -> Iterator[VectorWriter]:
         path.open("wb") as file,
         TemporaryFile(dir=path.parent) as prints,
         ThreadPoolExecutor(1) as hasher,
+        ThreadPoolExecutor(1) as printer,
         ThreadPoolExecutor(1) as saver,
     ):
-        yield VectorWriter(path, file, prints, hasher, saver)
+        yield VectorWriter(path, file, prints, (hasher, printer, saver))
 
 
 def keep_rows(stored: VectorFile, keep: NDArray[np.bool_], path: Path) -> VectorFile:
