@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,11 @@ def describe_file(path: Path, sha256: str | None = None) -> StoredFile:
 
 def describe_files(folder: Path, sha256: Mapping[str, str | None]) -> dict[str, StoredFile]:
     """`sha256` has the hashes that are known already. Hidden files are the system's, such as macOS's or NFS's."""
-    return {path.name: describe_file(path, sha256.get(path.name)) for path in sorted(folder.glob("[!.]*"))}
+    names = sorted(path.name for path in folder.glob("[!.]*"))
+    with ThreadPoolExecutor() as hashers:
+        return dict(
+            zip(names, hashers.map(describe_file, map(folder.joinpath, names), map(sha256.get, names)), strict=True)
+        )
 
 
 def require_unchanged(folder: Path, files: Mapping[str, StoredFile]) -> None:

@@ -106,6 +106,7 @@ def write_table(table: pa.Table, path: Path) -> None:
         use_dictionary=packed,
         compression=dict.fromkeys(packed, "snappy"),
         row_group_size=2**17,
+        write_statistics=False,
     )
 
 

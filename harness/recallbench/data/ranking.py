@@ -1,8 +1,9 @@
 """Each row's rank among the distinct ids, for more ids than fit in memory."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,8 @@ from recallbench.data.scratch import Scratch, steps, text_buffers
 
 # Integers need no sorting if their range is at most this many times their count.
 _SPARSEST_TABLE = 4
-_RUN_BYTES = 2**25
+_RUN_BYTES = 2**26
+_SAMPLED_KEYS, _SORTED_PARTS = 1_024, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,8 @@ class Ranking:
 
 
 def is_ascending(ids: pa.ChunkedArray) -> bool:
-    parts = (ids[rows.start : rows.stop + 1] for rows in steps(len(ids)))
+    # Ids in no order show it in their first few.
+    parts = chain([ids[:64]], (ids[rows.start : rows.stop + 1] for rows in steps(len(ids))))
     return all(pc.all(pc.less(part[:-1], part[1:])).as_py() is not False for part in parts)
 
 
@@ -105,35 +108,42 @@ def _in_order(ids: pa.ChunkedArray, scratch: Scratch) -> Iterator[pa.Table]:
     """
     step = max(1, _RUN_BYTES * len(ids) // (ids.nbytes + 8 * len(ids)))
     rows = (np.arange(start, min(start + step, len(ids))) for start in range(0, len(ids), step))
-    sorting = (_sorted(pa.table({"id": ids[part[0] : part[-1] + 1], "row": part})) for part in rows)
+    tables = (pa.table({"id": ids[part[0] : part[-1] + 1], "row": part}) for part in rows)
     if len(ids) <= step:
-        yield from sorting
+        yield from _sorted(next(tables))
         return
-    runs = scratch.tables(sorting)
+    runs = scratch.tables(pa.concat_tables(_sorted(table)).combine_chunks() for table in tables)
     samples = [whole(run["id"]).take(np.arange(len(runs)) * len(run) // len(runs)) for run in runs]
     cuts = pc.unique(pa.concat_arrays(samples).sort()[len(runs) :: len(runs)])
     bounds = np.array([[0, *pc.search_sorted(whole(run["id"]), cuts).to_pylist(), len(run)] for run in runs])
     for starts, stops in pairwise(bounds.T):
         part = pa.concat_tables([run[start:stop] for run, start, stop in zip(runs, starts, stops, strict=True)])
         if len(part):
-            yield _sorted(part)
+            yield from _sorted(part)
 
 
-def _sorted(table: pa.Table) -> pa.Table:
+def _sorted(table: pa.Table) -> Iterator[pa.Table]:
+    """In parts that never split equal ids, each sorted by itself, so that the cores share the work."""
     table = table.combine_chunks()
     ids = whole(table["id"])
-    # NumPy sorts integers several times faster than Arrow sorts anything.
-    return table.take(np.argsort(ids.to_numpy()) if ids.type == pa.int64() else _text_order(ids))
+    is_text = pa.types.is_string(ids.type)
+    # NumPy sorts integers several times faster than Arrow sorts text.
+    keys = _leading_bytes(ids) if is_text else ids.to_numpy()
+    sample = np.sort(keys[:: max(1, len(keys) // _SAMPLED_KEYS)])
+    starts = np.unique(np.append(sample[:: _SAMPLED_KEYS // _SORTED_PARTS][1:], keys.min()))
 
+    def part(number: int) -> pa.Table:
+        inside = keys >= starts[number]
+        rows = np.flatnonzero(inside if number == len(starts) - 1 else inside & (keys < starts[number + 1]))
+        order = rows[np.argsort(keys[rows])]
+        if is_text:
+            same = np.diff(keys[order]) == 0
+            ties = np.flatnonzero(np.append(same, False) | np.append(False, same))
+            order[ties] = order[ties][pc.sort_indices(ids.take(order[ties]))]
+        return table.take(order)
 
-def _text_order(ids: pa.Array) -> NDArray[np.intp]:
-    """Sorted as integers by their first bytes, and as text only where those tie."""
-    keys = _leading_bytes(ids)
-    order = np.argsort(keys)
-    same = np.diff(keys[order]) == 0
-    ties = np.flatnonzero(np.append(same, False) | np.append(False, same))
-    order[ties] = order[ties][pc.sort_indices(ids.take(order[ties]))]
-    return order
+    with ThreadPoolExecutor(pa.cpu_count()) as sorters:
+        yield from sorters.map(part, range(len(starts)))
 
 
 def _leading_bytes(ids: pa.Array) -> NDArray[np.uint64]:
