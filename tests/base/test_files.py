@@ -1,13 +1,24 @@
 import fcntl
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+from recallbench.base import files
 from recallbench.base.errors import BadInput
-from recallbench.base.files import require_unused, reserved, staged_file, staged_folder, sweep, write_text
+from recallbench.base.files import (
+    require_unused,
+    reserved,
+    staged_file,
+    staged_folder,
+    staged_new_file,
+    sweep,
+    write_text,
+)
 
 WRITER = """
 import sys, pathlib
@@ -73,16 +84,78 @@ def test_a_folder_is_refused_while_another_command_makes_it_and_free_once_that_i
     assert (names(tmp_path), names(tmp_path / "out")) == (["out"], [])
 
 
+CLAIMS = pytest.mark.parametrize("claim", [reserved, staged_folder, staged_new_file])
+
+
+def just_before_locking(monkeypatch, act):
+    lock = files.scratch_beside
+
+    def act_first(path):
+        monkeypatch.setattr(files, "scratch_beside", lock)
+        act()
+        return lock(path)
+
+    monkeypatch.setattr(files, "scratch_beside", act_first)
+
+
+@CLAIMS
+def test_a_command_that_locks_just_after_anothers_check_keeps_the_path(tmp_path, monkeypatch, claim):
+    with ExitStack() as other:
+        just_before_locking(monkeypatch, lambda: other.enter_context(reserved(tmp_path / "out")))
+        with pytest.raises(BadInput, match="Another command is making"), claim(tmp_path / "out"):
+            raise AssertionError
+
+
+@CLAIMS
+def test_what_is_finished_just_after_anothers_check_is_kept(tmp_path, monkeypatch, claim):
+    just_before_locking(monkeypatch, lambda: write_text(tmp_path / "out", "theirs"))
+    with pytest.raises(BadInput, match="already exists"), claim(tmp_path / "out"):
+        raise AssertionError
+    assert (names(tmp_path), (tmp_path / "out").read_text()) == (["out"], "theirs")
+
+
+def test_of_commands_that_all_lock_before_any_looks_exactly_one_goes_on(tmp_path, monkeypatch):
+    lock, in_step, waited = files.scratch_beside, threading.Barrier(4, timeout=60), set()
+
+    @contextmanager
+    def lock_together(path):
+        first = threading.get_ident() not in waited
+        waited.add(threading.get_ident())
+        if first:
+            in_step.wait()
+        with lock(path) as scratch:
+            if first:
+                in_step.wait()
+            yield scratch
+
+    def command(name):
+        with reserved(tmp_path / "out"):
+            write_text(tmp_path / "out" / name, "")
+
+    monkeypatch.setattr(files, "scratch_beside", lock_together)
+    with ThreadPoolExecutor(4) as pool:
+        errors = [ended.exception() for ended in [pool.submit(command, name) for name in "abcd"]]
+    assert sum(isinstance(error, BadInput) for error in errors) == 3
+    assert names(tmp_path / "out") == ["abcd"[errors.index(None)]]
+
+
+def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
+    with pytest.raises(BadInput, match="already exists"), staged_new_file(tmp_path / "out") as scratch:
+        scratch.write_text("ours")
+        (tmp_path / "out").write_text("theirs")
+    assert (names(tmp_path), (tmp_path / "out").read_text()) == (["out"], "theirs")
+
+
 def test_a_sweep_between_making_a_lock_and_taking_it_does_no_harm(tmp_path, monkeypatch):
     def sweep_first(*given):
         monkeypatch.undo()
-        assert (sweep(tmp_path), names(tmp_path)) == (set(), [])
+        assert (sweep(tmp_path), names(tmp_path)) == ([], [])
         fcntl.flock(*given)
 
     monkeypatch.setattr(fcntl, "flock", sweep_first)
     with staged_folder(tmp_path / "out") as scratch:
         (scratch / "ours").touch()
-        assert sweep(tmp_path) == {"out"}
+        assert sweep(tmp_path) == ["out"]
     assert (names(tmp_path), names(tmp_path / "out")) == (["out"], ["ours"])
 
 

@@ -1,6 +1,10 @@
+from contextlib import ExitStack
+
 import pytest
 
 from recallbench.base.errors import BadInput
+from recallbench.base.files import reserved
+from recallbench.studies import study_folder
 from recallbench.studies.builds import build_key
 from recallbench.studies.study_file import read_study
 from recallbench.studies.study_folder import claimed
@@ -71,6 +75,14 @@ def test_a_folder_serves_one_command_at_a_time_and_is_never_taken_over(read, tmp
         claimed(study.out, study, dataset).__enter__()
     with pytest.raises(BadInput, match="already exists"):
         claimed(dataset.path, study, dataset).__enter__()
+
+
+def test_a_study_leaves_a_folder_to_a_command_that_reserved_it_just_after_the_check(read, tmp_path, monkeypatch):
+    study, dataset = read('backend = "null"'), line_dataset(tmp_path)
+    with ExitStack() as other, pytest.raises(BadInput, match="Another command"):
+        monkeypatch.setattr(study_folder, "require_unused", lambda folder: other.enter_context(reserved(folder)))
+        claimed(study.out, study, dataset).__enter__()
+    assert not any(study.out.iterdir())
 
 
 @pytest.mark.parametrize(

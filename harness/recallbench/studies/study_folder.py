@@ -3,12 +3,13 @@
 import fcntl
 import itertools
 import json
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from recallbench.base.errors import BadInput
-from recallbench.base.files import require_unused, write_text
+from recallbench.base.files import require_unused, reserved, write_text
 from recallbench.data import Dataset
 from recallbench.data.hashing import file_hash
 from recallbench.records import Run
@@ -29,8 +30,7 @@ def claimed(folder: Path, study: Study, dataset: Dataset) -> Iterator[None]:
     """Hold the folder for this study. Refuse one that holds a different study's runs, or is in use."""
     plan = _plan(study, dataset)
     if not ((folder / _PLAN).exists() or (folder / _LOCK).exists()):
-        require_unused(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+        _start(folder)
     with (folder / _LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -83,6 +83,15 @@ def set_aside(run: Path) -> None:
         place = next(place for place in places if not place.exists())
         place.parent.mkdir(exist_ok=True)
         run.rename(place)
+
+
+def _start(folder: Path) -> None:
+    """Once the lock's file is in the folder, every other kind of command finds it used."""
+    require_unused(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    # The folder may be a volume on a read-only disk. No other command can reserve it there.
+    with reserved(folder) if os.access(folder.resolve().parent, os.W_OK) else nullcontext():
+        (folder / _LOCK).touch()
 
 
 def _plan(study: Study, dataset: Dataset) -> dict[str, object]:

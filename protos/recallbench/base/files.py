@@ -34,15 +34,13 @@ def require_unused(path: Path) -> None:
     if path_itself.name in sweep(path_itself.parent):
         raise BadInput(f"Another command is making {path}. Wait for it, or choose another name.")
     sweep(path)
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise _taken(path)
+    _require_empty(path)
 
 
 @contextmanager
 def reserved(path: Path) -> Iterator[None]:
     """Keep other commands from an unused folder that will be filled in place, a run at a time."""
-    require_unused(path)
-    with scratch_beside(path.resolve()):
+    with _claimed(path):
         yield
 
 
@@ -57,20 +55,27 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def staged_new_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds. It never replaces anything."""
+    with _claimed(path) as scratch:
+        yield scratch
+        _require_empty(path)
+        scratch.replace(path.resolve())
+
+
+@contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `path` if the block succeeds. It never replaces anything."""
-    require_unused(path)
     target = path.resolve()
     if target.is_mount() or target == Path.cwd():
         raise BadInput(f"{path} is the working folder or a mount point, so it cannot be made. Name a folder inside it.")
-    with scratch_beside(target) as scratch:
+    with _claimed(path) as scratch:
         scratch.mkdir()
         yield scratch
         try:
             scratch.rename(target)
         except OSError:
-            if target.exists():
-                raise _taken(path) from None
+            _require_empty(path)
             raise
 
 
@@ -100,16 +105,16 @@ def scratch_beside(path: Path) -> Iterator[Path]:
             _discard(lock)
 
 
-def sweep(folder: Path) -> set[str]:
+def sweep(folder: Path) -> list[str]:
     """Remove what killed commands left in a folder, and give the names that running ones are making there."""
-    being_made = set()
+    being_made = []
     for lock in folder.glob(".*.partial.lock"):
         if named := _LOCK_NAME.fullmatch(lock.name):
             with suppress(OSError), lock.open("rb") as held:
                 try:
                     fcntl.flock(held, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    being_made.add(named[1])
+                    being_made.append(named[1])
                 else:
                     _discard(lock)
     return being_made
@@ -117,6 +122,21 @@ def sweep(folder: Path) -> set[str]:
 
 # A log's folder gains a file each second, and listing it for every one would take time in their square.
 _sweep_once = functools.lru_cache(sweep)
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[Path]:
+    """`scratch_beside` an unused path. Of commands that ask at the same instant, exactly one gets it."""
+    target = path.resolve()
+    while True:
+        require_unused(path)
+        with scratch_beside(target) as scratch:
+            # Each looks after it has locked, so of two at least one sees the other, and lets go to ask again.
+            if sweep(target.parent).count(target.name) <= 1:
+                # Another may have come and gone since the first look.
+                _require_empty(path)
+                yield scratch
+                return
 
 
 def _discard(lock: Path) -> None:
@@ -130,5 +150,6 @@ def _discard(lock: Path) -> None:
         lock.unlink(missing_ok=True)
 
 
-def _taken(path: Path) -> BadInput:
-    return BadInput(f"{path} already exists. Choose another name, or remove it first.")
+def _require_empty(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise BadInput(f"{path} already exists. Choose another name, or remove it first.")
