@@ -147,7 +147,7 @@ def streaming(client):
         call = RetrievalServiceStub(channel).SearchStream(iter(frames.get, None), 60, client.endpoint.metadata())
         try:
             yield (
-                lambda *queries: frames.put(SearchStreamRequest(queries=queries)),
+                lambda *queries, **fields: frames.put(SearchStreamRequest(queries=queries, **fields)),
                 (answer for frame in call for answer in frame.answers),
             )
         finally:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from recallbench.v1 import filter_pb2 as recallbench_dot_v1_dot_filter__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erecallbench/v1/retrieval.proto\x12\x0erecallbench.v1\x1a\x1brecallbench/v1/filter.proto\"\xb9\x02\n\rSearchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x0e\n\x06vector\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\t\n\x01k\x18\x04 \x01(\r\x12&\n\x06\x66ilter\x18\x05 \x01(\x0b\x32\x16.recallbench.v1.Filter\x12\x17\n\x0f\x65xclude_int_ids\x18\x06 \x03(\x03\x12\x1a\n\x12\x65xclude_string_ids\x18\x07 \x03(\t\x12\x39\n\x06params\x18\x08 \x03(\x0b\x32).recallbench.v1.SearchRequest.ParamsEntry\x12\x10\n\x08space_id\x18\t \x01(\t\x12\x12\n\ntimeout_us\x18\n \x01(\x04\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbb\x01\n\x0eSearchResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12(\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x17.recallbench.v1.Failure\x12\x0f\n\x07int_ids\x18\x03 \x03(\x03\x12\x12\n\nstring_ids\x18\x04 \x03(\t\x12\x0e\n\x06scores\x18\x05 \x03(\x02\x12\x10\n\x08versions\x18\x06 \x03(\x03\x12\x10\n\x08queue_ns\x18\x07 \x01(\x04\x12\x12\n\nbackend_ns\x18\x08 \x01(\x04\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"E\n\x13SearchStreamRequest\x12.\n\x07queries\x18\x01 \x03(\x0b\x32\x1d.recallbench.v1.SearchRequest\"G\n\x14SearchStreamResponse\x12/\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x1e.recallbench.v1.SearchResponse\"}\n\x0f\x44\x65scribeRequest\x12;\n\x06params\x18\x01 \x03(\x0b\x32+.recallbench.v1.DescribeRequest.ParamsEntry\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa8\x04\n\x10\x44\x65scribeResponse\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x17\n\x0f\x62\x61\x63kend_version\x18\x02 \x01(\t\x12\x30\n\x0c\x63\x61pabilities\x18\x03 \x03(\x0e\x32\x1a.recallbench.v1.Capability\x12&\n\x06metric\x18\x04 \x01(\x0e\x32\x16.recallbench.v1.Metric\x12\x11\n\tdimension\x18\x05 \x01(\r\x12\x10\n\x08space_id\x18\x06 \x01(\t\x12\x11\n\x04rows\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12I\n\rsearch_params\x18\x08 \x03(\x0b\x32\x32.recallbench.v1.DescribeResponse.SearchParamsEntry\x12G\n\x0c\x62uild_params\x18\t \x03(\x0b\x32\x31.recallbench.v1.DescribeResponse.BuildParamsEntry\x12\x14\n\x0c\x65\x66\x66ort_param\x18\n \x01(\t\x12\x0f\n\x07threads\x18\x0b \x01(\r\x12\x11\n\tprocesses\x18\x0c \x01(\r\x12\x18\n\x10\x61ttribute_schema\x18\r \x01(\x0c\x1a\x33\n\x11SearchParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x42uildParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rows*Q\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x11\n\rMETRIC_COSINE\x10\x01\x12\r\n\tMETRIC_IP\x10\x02\x12\r\n\tMETRIC_L2\x10\x03*\xce\x01\n\nCapability\x12\x1a\n\x16\x43\x41PABILITY_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43\x41PABILITY_STREAM\x10\x01\x12\x16\n\x12\x43\x41PABILITY_FILTERS\x10\x02\x12\x19\n\x15\x43\x41PABILITY_EXCLUSIONS\x10\x03\x12\x17\n\x13\x43\x41PABILITY_VERSIONS\x10\x04\x12\x15\n\x11\x43\x41PABILITY_CHUNKS\x10\x05\x12\x13\n\x0f\x43\x41PABILITY_LOAD\x10\x06\x12\x15\n\x11\x43\x41PABILITY_WRITES\x10\x07\x32\x89\x02\n\x10RetrievalService\x12G\n\x06Search\x12\x1d.recallbench.v1.SearchRequest\x1a\x1e.recallbench.v1.SearchResponse\x12]\n\x0cSearchStream\x12#.recallbench.v1.SearchStreamRequest\x1a$.recallbench.v1.SearchStreamResponse(\x01\x30\x01\x12M\n\x08\x44\x65scribe\x12\x1f.recallbench.v1.DescribeRequest\x1a .recallbench.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erecallbench/v1/retrieval.proto\x12\x0erecallbench.v1\x1a\x1brecallbench/v1/filter.proto\"\xb9\x02\n\rSearchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x0e\n\x06vector\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\t\n\x01k\x18\x04 \x01(\r\x12&\n\x06\x66ilter\x18\x05 \x01(\x0b\x32\x16.recallbench.v1.Filter\x12\x17\n\x0f\x65xclude_int_ids\x18\x06 \x03(\x03\x12\x1a\n\x12\x65xclude_string_ids\x18\x07 \x03(\t\x12\x39\n\x06params\x18\x08 \x03(\x0b\x32).recallbench.v1.SearchRequest.ParamsEntry\x12\x10\n\x08space_id\x18\t \x01(\t\x12\x12\n\ntimeout_us\x18\n \x01(\x04\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbb\x01\n\x0eSearchResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12(\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x17.recallbench.v1.Failure\x12\x0f\n\x07int_ids\x18\x03 \x03(\x03\x12\x12\n\nstring_ids\x18\x04 \x03(\t\x12\x0e\n\x06scores\x18\x05 \x03(\x02\x12\x10\n\x08versions\x18\x06 \x03(\x03\x12\x10\n\x08queue_ns\x18\x07 \x01(\x04\x12\x12\n\nbackend_ns\x18\x08 \x01(\x04\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"V\n\x13SearchStreamRequest\x12.\n\x07queries\x18\x01 \x03(\x0b\x32\x1d.recallbench.v1.SearchRequest\x12\x0f\n\x07sent_ns\x18\x02 \x01(\x06\"G\n\x14SearchStreamResponse\x12/\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x1e.recallbench.v1.SearchResponse\"}\n\x0f\x44\x65scribeRequest\x12;\n\x06params\x18\x01 \x03(\x0b\x32+.recallbench.v1.DescribeRequest.ParamsEntry\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa8\x04\n\x10\x44\x65scribeResponse\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x17\n\x0f\x62\x61\x63kend_version\x18\x02 \x01(\t\x12\x30\n\x0c\x63\x61pabilities\x18\x03 \x03(\x0e\x32\x1a.recallbench.v1.Capability\x12&\n\x06metric\x18\x04 \x01(\x0e\x32\x16.recallbench.v1.Metric\x12\x11\n\tdimension\x18\x05 \x01(\r\x12\x10\n\x08space_id\x18\x06 \x01(\t\x12\x11\n\x04rows\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12I\n\rsearch_params\x18\x08 \x03(\x0b\x32\x32.recallbench.v1.DescribeResponse.SearchParamsEntry\x12G\n\x0c\x62uild_params\x18\t \x03(\x0b\x32\x31.recallbench.v1.DescribeResponse.BuildParamsEntry\x12\x14\n\x0c\x65\x66\x66ort_param\x18\n \x01(\t\x12\x0f\n\x07threads\x18\x0b \x01(\r\x12\x11\n\tprocesses\x18\x0c \x01(\r\x12\x18\n\x10\x61ttribute_schema\x18\r \x01(\x0c\x1a\x33\n\x11SearchParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x42uildParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rows*Q\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x11\n\rMETRIC_COSINE\x10\x01\x12\r\n\tMETRIC_IP\x10\x02\x12\r\n\tMETRIC_L2\x10\x03*\xce\x01\n\nCapability\x12\x1a\n\x16\x43\x41PABILITY_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43\x41PABILITY_STREAM\x10\x01\x12\x16\n\x12\x43\x41PABILITY_FILTERS\x10\x02\x12\x19\n\x15\x43\x41PABILITY_EXCLUSIONS\x10\x03\x12\x17\n\x13\x43\x41PABILITY_VERSIONS\x10\x04\x12\x15\n\x11\x43\x41PABILITY_CHUNKS\x10\x05\x12\x13\n\x0f\x43\x41PABILITY_LOAD\x10\x06\x12\x15\n\x11\x43\x41PABILITY_WRITES\x10\x07\x32\x89\x02\n\x10RetrievalService\x12G\n\x06Search\x12\x1d.recallbench.v1.SearchRequest\x1a\x1e.recallbench.v1.SearchResponse\x12]\n\x0cSearchStream\x12#.recallbench.v1.SearchStreamRequest\x1a$.recallbench.v1.SearchStreamResponse(\x01\x30\x01\x12M\n\x08\x44\x65scribe\x12\x1f.recallbench.v1.DescribeRequest\x1a .recallbench.v1.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,10 +40,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBERESPONSE_SEARCHPARAMSENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBERESPONSE_BUILDPARAMSENTRY']._loaded_options = None
   _globals['_DESCRIBERESPONSE_BUILDPARAMSENTRY']._serialized_options = b'8\001'
-  _globals['_METRIC']._serialized_start=1453
-  _globals['_METRIC']._serialized_end=1534
-  _globals['_CAPABILITY']._serialized_start=1537
-  _globals['_CAPABILITY']._serialized_end=1743
+  _globals['_METRIC']._serialized_start=1470
+  _globals['_METRIC']._serialized_end=1551
+  _globals['_CAPABILITY']._serialized_start=1554
+  _globals['_CAPABILITY']._serialized_end=1760
   _globals['_SEARCHREQUEST']._serialized_start=80
   _globals['_SEARCHREQUEST']._serialized_end=393
   _globals['_SEARCHREQUEST_PARAMSENTRY']._serialized_start=348
@@ -53,19 +53,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FAILURE']._serialized_start=585
   _globals['_FAILURE']._serialized_end=625
   _globals['_SEARCHSTREAMREQUEST']._serialized_start=627
-  _globals['_SEARCHSTREAMREQUEST']._serialized_end=696
-  _globals['_SEARCHSTREAMRESPONSE']._serialized_start=698
-  _globals['_SEARCHSTREAMRESPONSE']._serialized_end=769
-  _globals['_DESCRIBEREQUEST']._serialized_start=771
-  _globals['_DESCRIBEREQUEST']._serialized_end=896
+  _globals['_SEARCHSTREAMREQUEST']._serialized_end=713
+  _globals['_SEARCHSTREAMRESPONSE']._serialized_start=715
+  _globals['_SEARCHSTREAMRESPONSE']._serialized_end=786
+  _globals['_DESCRIBEREQUEST']._serialized_start=788
+  _globals['_DESCRIBEREQUEST']._serialized_end=913
   _globals['_DESCRIBEREQUEST_PARAMSENTRY']._serialized_start=348
   _globals['_DESCRIBEREQUEST_PARAMSENTRY']._serialized_end=393
-  _globals['_DESCRIBERESPONSE']._serialized_start=899
-  _globals['_DESCRIBERESPONSE']._serialized_end=1451
-  _globals['_DESCRIBERESPONSE_SEARCHPARAMSENTRY']._serialized_start=1339
-  _globals['_DESCRIBERESPONSE_SEARCHPARAMSENTRY']._serialized_end=1390
-  _globals['_DESCRIBERESPONSE_BUILDPARAMSENTRY']._serialized_start=1392
-  _globals['_DESCRIBERESPONSE_BUILDPARAMSENTRY']._serialized_end=1442
-  _globals['_RETRIEVALSERVICE']._serialized_start=1746
-  _globals['_RETRIEVALSERVICE']._serialized_end=2011
+  _globals['_DESCRIBERESPONSE']._serialized_start=916
+  _globals['_DESCRIBERESPONSE']._serialized_end=1468
+  _globals['_DESCRIBERESPONSE_SEARCHPARAMSENTRY']._serialized_start=1356
+  _globals['_DESCRIBERESPONSE_SEARCHPARAMSENTRY']._serialized_end=1407
+  _globals['_DESCRIBERESPONSE_BUILDPARAMSENTRY']._serialized_start=1409
+  _globals['_DESCRIBERESPONSE_BUILDPARAMSENTRY']._serialized_end=1459
+  _globals['_RETRIEVALSERVICE']._serialized_start=1763
+  _globals['_RETRIEVALSERVICE']._serialized_end=2028
 # @@protoc_insertion_point(module_scope)

@@ -53,20 +53,28 @@ class Dispatcher:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, requests: Sequence[Any], size: int, recipient: Recipient, limit_ns: int = NEVER_NS) -> None:
-        """Queue the raw requests of one message of `size` bytes. `limit_ns` is the call's own deadline."""
+    def submit(
+        self, requests: Sequence[Any], size: int, recipient: Recipient, limit_ns: int = NEVER_NS, delay_ns: int = 0
+    ) -> None:
+        """Queue the raw requests of one message of `size` bytes.
+
+        `limit_ns` is the call's own deadline, and `delay_ns` what the message has lost on its way.
+        """
         now = monotonic_ns()
+        sent_ns = now - delay_ns
         queue, unanswered = self._queue, self._unanswered
         admit, encode = self._admission.admit, self._answerer.steps.encode
         capacity = QUEUE_BYTES // (_JOB_BYTES + size // len(requests))
         earliest_ns = NEVER_NS
         for request in requests:
             timeout_us = request.timeout_us
-            deadline_ns = now + 1000 * timeout_us
+            deadline_ns = sent_ns + 1000 * timeout_us
             if not timeout_us or deadline_ns > limit_ns:
                 deadline_ns = limit_ns
             job = Job(request.request_id, request.k, recipient, now, deadline_ns)
             try:
+                if deadline_ns <= now:
+                    raise Refusal(grpc.StatusCode.DEADLINE_EXCEEDED, "The deadline passed before the adapter read it.")
                 job.request = encode(admit(request))
                 if len(queue) >= capacity:
                     raise Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "The adapter's queue is full.")

@@ -18,6 +18,7 @@ from recallbench.adapters.server.dispatch import Dispatcher
 from recallbench.adapters.server.index import Index, Stage
 from recallbench.adapters.server.job import NEVER_NS
 from recallbench.adapters.server.outbox import Outbox, Reply
+from recallbench.adapters.server.transit import Transit
 from recallbench.adapters.server.wire import STATUS_CODES, RawQueryFrame, RawRequest, Refusal, failure
 from recallbench.base.errors import BadInput
 from recallbench.v1 import index_pb2, retrieval_pb2
@@ -99,14 +100,16 @@ class Services:
         async with self._errors(context):
             dispatcher = self._searchable()
             await context.send_initial_metadata(())
-            outbox = Outbox(context.write)
+            outbox, transit = Outbox(context.write), Transit()
             try:
                 while isinstance(data := await context.read(), bytes):
                     if not outbox.listening:
                         await outbox.room()
-                    if queries := RawQueryFrame.FromString(data).queries[:]:
+                    frame = RawQueryFrame.FromString(data)
+                    if queries := frame.queries[:]:
                         outbox.expect(len(queries))
-                        dispatcher.submit(queries, len(data), outbox)
+                        delay_ns = transit.delay_ns(frame.sent_ns, monotonic_ns())
+                        dispatcher.submit(queries, len(data), outbox, delay_ns=delay_ns)
                 await outbox.drain()
             finally:
                 outbox.close()
