@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from recallbench.base.errors import BadInput
 from recallbench.report import report
 from recallbench.runner import RunSettings
-from recallbench.studies.bracketing import Verdict, highest_rate
+from recallbench.studies.bracketing import Starved, Verdict, highest_rate
 from recallbench.studies.capacity import capacity
 from tests.runner.backends import backend
 from tests.runner.fixtures import small_dataset
@@ -22,7 +22,7 @@ def test_bracketing_ends_just_below_the_limit_on_a_confirmed_rate(limit, start):
         trials.append((rate, confirming))
         return Verdict.MET if rate <= limit else Verdict.MISSED
 
-    rate = highest_rate(attempt, start=start, most=math.inf, precision=0.05)
+    rate = highest_rate(attempt, start=start, most=math.inf, precision=0.05, unloaded=400)
     assert limit / 1.05 <= rate <= limit
     assert trials[-1] == (rate, True)
     assert len(trials) <= 27
@@ -32,18 +32,44 @@ def test_a_rate_that_passes_once_and_fails_its_repeats_is_not_the_answer():
     def attempt(rate, confirming):
         return Verdict.MET if rate <= (800 if confirming else 1000) else Verdict.MISSED
 
-    assert 600 < highest_rate(attempt, start=100, most=math.inf, precision=0.05) <= 800
+    assert 600 < highest_rate(attempt, start=100, most=math.inf, precision=0.05, unloaded=400) <= 800
 
 
 def test_no_rate_above_the_cap_is_offered():
     offered = []
-    assert highest_rate(lambda rate, _: offered.append(rate) or Verdict.MET, start=70, most=500, precision=0.05) == 500
+    assert (
+        highest_rate(
+            lambda rate, _: offered.append(rate) or Verdict.MET, start=70, most=500, precision=0.05, unloaded=400
+        )
+        == 500
+    )
     assert max(offered) == 500
 
 
-@pytest.mark.parametrize("verdict", [Verdict.UNPROVEN, Verdict.MISSED, Verdict.GENERATOR])
+@pytest.mark.parametrize("verdict", [Verdict.UNPROVEN, Verdict.MISSED])
 def test_a_goal_that_is_never_shown_gives_no_rate(verdict):
-    assert highest_rate(lambda *_: verdict, start=100, most=1000, precision=0.05) is None
+    assert highest_rate(lambda *_: verdict, start=100, most=1000, precision=0.05, unloaded=400) is None
+
+
+def test_a_generator_that_is_late_only_at_high_rates_still_gives_a_bound():
+    def attempt(rate, _):
+        return Verdict.MET if rate <= 300 else Verdict.GENERATOR
+
+    assert 300 / 1.05 <= highest_rate(attempt, start=10_000, most=math.inf, precision=0.05, unloaded=400) <= 300
+
+
+@pytest.mark.parametrize("quiet_trials", range(9))
+def test_the_search_ends_three_trials_after_the_machine_gets_busy(quiet_trials):
+    rates = []
+
+    def attempt(rate, _):
+        rates.append(rate)
+        return Verdict.GENERATOR if len(rates) > quiet_trials else Verdict.MET if rate <= 1000 else Verdict.MISSED
+
+    with pytest.raises(Starved):
+        highest_rate(attempt, start=200, most=math.inf, precision=0.05, unloaded=400)
+    assert len(rates) == quiet_trials + 3
+    assert rates[-1] <= 50
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +95,14 @@ def test_a_quality_goal_that_fails_unloaded_needs_no_load_even_if_the_generator_
     found = capacity(data, RunSettings(backend="null", warmup=0, require=["ann_recall@10>=0.5"]), tmp_path / "out")
     assert (found.rate, found.trials) == (None, ())
     assert "Even unloaded" in found.reason
+
+
+def test_a_starved_machine_is_named_and_the_service_is_not_blamed(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("recallbench.scoring.validity.LATE_SHARE", -1)
+    load = {"rate": 80, "arrivals": "constant", "duration": "0.2s", "warmup": 0}
+    found = capacity(data, RunSettings(backend="null", require=["p50<=1s"], **load), tmp_path / "out")
+    assert (found.rate, found.limited_by, len(found.trials)) == (None, "generator", 3)
+    assert found.reason.startswith("The machine is too busy to measure on. The generator fell behind twice at 80/s")
 
 
 def test_a_goal_that_load_cannot_break_is_refused(data):

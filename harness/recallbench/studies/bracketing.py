@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 
 LEAST_RATE = 1.0
 
 _MOST_CONFIRMATIONS = 5
 # Latency that is over its goal at a sixty-fourth of the starting rate is not a matter of load.
 _MOST_HALVINGS = 6
+# Of the unloaded rate. Service and sender are then idle most of the time, so neither can be what delays the generator.
+_LIGHT_SHARE = 1 / 8
 
 
 class Verdict(StrEnum):
@@ -24,13 +27,16 @@ class Verdict(StrEnum):
 Attempt = Callable[[float, bool], Verdict]
 
 
-def highest_rate(attempt: Attempt, *, start: float, most: float, precision: float) -> float | None:
-    """Double or halve until the limit is bracketed, bisect to `precision`, and step down until a rate is confirmed."""
+class Starved(Exception):
+    """The generator is late whatever the rate, so no further trial could say anything of the service."""
 
-    def verdict(rate: float, confirming: bool = False) -> Verdict:
-        first = attempt(rate, confirming)
-        # One pause of the generator's machine should not end the search. A miss by the service is never tried again.
-        return attempt(rate, confirming) if first is Verdict.GENERATOR else first
+
+def highest_rate(attempt: Attempt, *, start: float, most: float, precision: float, unloaded: float) -> float | None:
+    """Double or halve until the limit is bracketed, bisect to `precision`, and step down until a rate is confirmed.
+
+    `unloaded` is the rate of one request after another.
+    """
+    verdict = partial(_verdict, attempt, unloaded)
 
     def passes(rate: float) -> bool:
         return verdict(rate) in (Verdict.MET, Verdict.UNPROVEN)
@@ -48,6 +54,16 @@ def highest_rate(attempt: Attempt, *, start: float, most: float, precision: floa
             return None
         low = _rounded(low / (1 + max(precision, 0.05) * 2**failures))
     return None
+
+
+def _verdict(attempt: Attempt, unloaded: float, rate: float, confirming: bool = False) -> Verdict:
+    # One pause of the generator's machine should not end the search. A miss by the service is never tried again.
+    for _ in range(2):
+        if (outcome := attempt(rate, confirming)) is not Verdict.GENERATOR:
+            return outcome
+    if attempt(_rounded(_LIGHT_SHARE * min(rate, unloaded)), False) is Verdict.GENERATOR:
+        raise Starved
+    return Verdict.GENERATOR
 
 
 def _bracket(passes: Callable[[float], bool], rate: float, most: float) -> tuple[float | None, float | None]:

@@ -13,7 +13,7 @@ from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset
 from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, measure_interleaved, open_dataset
 from recallbench.scoring import Scores, parse_goal
-from recallbench.studies.bracketing import Verdict, highest_rate
+from recallbench.studies.bracketing import Starved, Verdict, highest_rate
 from recallbench.studies.changes import manifest_of
 from recallbench.studies.objectives import BUILD_SUBJECTS
 from recallbench.studies.trial_verdict import judge_trial
@@ -117,8 +117,12 @@ class _Search:
                     "`recallbench tune` looks for settings that do."
                 )
                 return Capacity(None, "service", reason, (), unloaded, self._folder)
-        start = start_rate or (unloaded.timing.answered_rate or 2) / 2
-        rate = highest_rate(self._attempt, start=start, most=max_rate, precision=precision)
+        in_turn = unloaded.timing.answered_rate or 2
+        start = start_rate or in_turn / 2
+        try:
+            rate = highest_rate(self._attempt, start=start, most=max_rate, precision=precision, unloaded=in_turn)
+        except Starved:
+            return Capacity(None, "generator", self._starvation(), tuple(self._trials), unloaded, self._folder)
         above = [trial for trial in self._standing() if trial.rate > (rate or 0) and trial.verdict is not Verdict.MET]
         limit = min(
             above,
@@ -132,6 +136,16 @@ class _Search:
         reason = f"At {limit.rate:,.6g}/s: {limit.reason}"
         limited_by: Literal["service", "generator"] = "generator" if limit.verdict is Verdict.GENERATOR else "service"
         return Capacity(rate, limited_by, reason, tuple(self._trials), unloaded, self._folder)
+
+    def _starvation(self) -> str:
+        *_, heavy, light = self._trials
+        reason = (
+            f"The machine is too busy to measure on. The generator fell behind twice at {heavy.rate:,.6g}/s, and again "
+            f"at only {light.rate:,.6g}/s: {light.reason}"
+        )
+        if met := [trial.rate for trial in self._standing() if trial.verdict is Verdict.MET]:
+            reason += f" One trial met the goals at {max(met):,.6g}/s, unconfirmed; --rate can start a search there."
+        return reason
 
     def _standing(self) -> list[CapacityTrial]:
         """The last trial at each rate."""
