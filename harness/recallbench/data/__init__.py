@@ -1,7 +1,7 @@
 """Datasets: users' files read, audited and stored in the one form that everything else reads."""
 
 from recallbench.data.building import create_dataset
-from recallbench.data.dataset import Dataset
+from recallbench.data.dataset import Dataset, open_dataset
 from recallbench.data.documents import Documents
 from recallbench.data.ids import ids_as
 from recallbench.data.importing import import_dataset
@@ -29,6 +29,7 @@ __all__ = [
     "create_dataset",
     "ids_as",
     "import_dataset",
+    "open_dataset",
     "read_judgments",
     "read_results",
     "read_trace_table",

@@ -139,6 +139,10 @@ class Dataset:
         return read_table(self.path / name) if name in self.manifest.files else None
 
 
+def open_dataset(data: Dataset | Path | str) -> Dataset:
+    return data if isinstance(data, Dataset) else Dataset.open(data)
+
+
 def _open_parent(path: Path, manifest: Manifest) -> Dataset:
     folder = path.resolve().parent.parent
     parent = Dataset.open(folder) if (folder / stored.MANIFEST).is_file() else None

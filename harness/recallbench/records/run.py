@@ -13,7 +13,7 @@ from recallbench.base.checked_json import read_checked, write_checked
 from recallbench.base.errors import BadInput
 from recallbench.base.files import staged_folder, write_text
 from recallbench.churn import Changes
-from recallbench.data import Dataset, Queries
+from recallbench.data import Dataset, Queries, open_dataset
 from recallbench.records.digest import scores_digest
 from recallbench.records.manifest import FORMAT_VERSION, IndexStats, Phase, RunManifest
 from recallbench.records.trial import Trial, TrialWriter
@@ -80,7 +80,7 @@ class Run:
             places = self.path / link.path_from_run, Path(link.path)
             found = [Dataset.open(place) for place in places if (place / _MANIFEST).is_file()]
         else:
-            found = [given if isinstance(given, Dataset) else Dataset.open(given)]
+            found = [open_dataset(given)]
         if not found:
             raise BadInput(f"The dataset of {self.path} is no longer at {link.path}. Say where it is with --data.")
         for dataset in found:

@@ -4,7 +4,7 @@ from recallbench.runner.bench import Bench
 from recallbench.runner.job import Job
 from recallbench.runner.measurement import Measurement, complete_interleaved, measure_interleaved
 from recallbench.runner.room import require_room
-from recallbench.runner.running import fresh_folder, open_dataset, run
+from recallbench.runner.running import fresh_folder, run
 from recallbench.runner.service import Service
 from recallbench.runner.serving import serve
 from recallbench.settings import RunSettings
@@ -18,7 +18,6 @@ __all__ = [
     "complete_interleaved",
     "fresh_folder",
     "measure_interleaved",
-    "open_dataset",
     "require_room",
     "run",
     "serve",

@@ -9,8 +9,7 @@ from recallbench.adapters import AdapterClient, AdapterSpec
 from recallbench.adapters.conformance import Corpus, Report, check_server, sample_corpus
 from recallbench.base.errors import BadInput, unknown_name
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset
-from recallbench.runner.running import open_dataset
+from recallbench.data import Dataset, open_dataset
 from recallbench.runner.serving import serve
 from recallbench.v1.arrays import WIRE_METRICS
 from recallbench.v1.channels import Endpoint

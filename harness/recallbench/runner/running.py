@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
+from recallbench.adapters import RunningAdapter
 from recallbench.base.files import require_unused
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset
+from recallbench.data import Dataset, open_dataset
 from recallbench.loadgen import Generator
 from recallbench.runner.bench import Bench
 from recallbench.runner.job import Job
@@ -25,18 +26,19 @@ def run(
     out: Path | str | None = None,
     *,
     generator: Generator | None = None,
+    adapter: RunningAdapter | None = None,
     progress: Progress = SILENT,
 ) -> Scores:
     """Measure a backend or a target, keep the run in `out` (by default under `runs/`), and score it.
 
-    `generator` is one already started with the workers that `settings` names. It ends with the run.
+    `generator` and `adapter` are ones already started as `settings` say. They end with the run.
     """
     folder = Path(out) if out else fresh_folder(settings.backend or "target")
     require_unused(folder)
     with Bench(settings, progress, generator) as bench:
         job = Job.prepare(open_dataset(data), settings)
         require_room(job, folder)
-        with Service(job, progress) as service:
+        with Service(job, progress, started=adapter) as service:
             measurement = Measurement(bench, service, job, folder)
             measurement.send()
             # Nothing is timed any more, so the processes end, and give up their memory, while the log is scored.
@@ -46,10 +48,6 @@ def run(
             for ending in endings:
                 ending.result()
             return scores
-
-
-def open_dataset(data: Dataset | Path | str) -> Dataset:
-    return data if isinstance(data, Dataset) else Dataset.open(data)
 
 
 def fresh_folder(label: str) -> Path:

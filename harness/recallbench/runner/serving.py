@@ -7,9 +7,8 @@ from pathlib import Path
 from recallbench.adapters import AdapterClient, AdapterSpec, RunningAdapter, start_adapter
 from recallbench.base.errors import BadInput
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset
+from recallbench.data import Dataset, open_dataset
 from recallbench.runner.feeding import feed
-from recallbench.runner.running import open_dataset
 from recallbench.v1.retrieval_pb2 import CAPABILITY_FILTERS, CAPABILITY_LOAD
 
 

@@ -10,8 +10,8 @@ from typing import Literal
 from recallbench.base.errors import BadInput
 from recallbench.base.files import reserved, write_text
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset
-from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, measure_interleaved, open_dataset
+from recallbench.data import Dataset, open_dataset
+from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, measure_interleaved
 from recallbench.scoring import Scores, parse_goal
 from recallbench.studies.bracketing import Starved, Verdict, highest_rate
 from recallbench.studies.changes import manifest_of

@@ -7,9 +7,9 @@ from pathlib import Path
 from recallbench.base.errors import BadInput
 from recallbench.base.files import reserved
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import UNIFORM_COLUMN, Dataset
+from recallbench.data import UNIFORM_COLUMN, Dataset, open_dataset
 from recallbench.reference.selectivity import SWEEP_SHARES, SelectiveFilter, selectivity_filters
-from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, measure_interleaved, open_dataset
+from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, measure_interleaved
 from recallbench.scoring import Scores
 
 

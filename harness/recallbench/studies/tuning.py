@@ -9,8 +9,8 @@ from pathlib import Path
 from recallbench.base.errors import BadInput
 from recallbench.base.files import reserved, write_text
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset
-from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, open_dataset
+from recallbench.data import Dataset, open_dataset
+from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder
 from recallbench.scoring import Blame, Scores, parse_goal
 from recallbench.studies.builds import bench_for, has_room_for_another
 from recallbench.studies.candidates import Sweeps, candidates

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from recallbench.base.errors import BadInput
 from recallbench.base.progress import Progress
-from recallbench.data import Dataset
-from recallbench.runner import open_dataset
+from recallbench.data import Dataset, open_dataset
 from recallbench.studies.dims.derived import Recipe
 from recallbench.studies.dims.embedding import Embedding
 from recallbench.studies.dims.projection import principal_components, truncations, unchanged

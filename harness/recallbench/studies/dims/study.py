@@ -9,8 +9,8 @@ import numpy as np
 
 from recallbench.base.files import require_unused, staged_folder
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset
-from recallbench.runner import fresh_folder, open_dataset
+from recallbench.data import Dataset, open_dataset
+from recallbench.runner import fresh_folder
 from recallbench.scoring.slots import Mask
 from recallbench.stats import Floats
 from recallbench.studies.dims.candidates import Candidate, plan_candidates
