@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from recallbench.loadgen.answers import decode_answers
 from recallbench.loadgen.twins import split_frame
-from recallbench.loadgen.wire import ID_BASE, TICK_BITS, frame_entries, id_fields, timeout_field
+from recallbench.loadgen.wire import ID_BASE, PREFIX, TICK_BITS, frame_entries, frame_start, id_fields, timeout_field
 from recallbench.v1.retrieval_pb2 import (
     Failure,
     SearchRequest,
@@ -33,7 +33,11 @@ ANSWERS = st.builds(
 def test_a_frame_parses_as_the_query_with_its_id_and_remaining_time(size, position, remaining_ns):
     query = SearchRequest(vector=bytes(size), k=3)
     [entry], [id_field] = frame_entries([query.SerializeToString()]), id_fields(np.array([ID_BASE + position]))
-    sent, _ = SearchStreamRequest.FromString(2 * (entry + id_field + timeout_field(remaining_ns >> TICK_BITS))).queries
+    entries = 2 * (entry + id_field + timeout_field(remaining_ns >> TICK_BITS))
+    message = frame_start(len(entries), 2**62 + position) + entries
+    frame = SearchStreamRequest.FromString(message[PREFIX.size :])
+    assert (PREFIX.unpack_from(message), frame.sent_ns) == ((0, len(message) - PREFIX.size), 2**62 + position)
+    sent, _ = frame.queries
     assert (sent.vector, sent.k, sent.request_id) == (query.vector, 3, ID_BASE + position)
     assert max(remaining_ns / 1000 - 18, 1) <= sent.timeout_us <= max(remaining_ns / 1000, 1)
 

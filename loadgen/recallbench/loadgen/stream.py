@@ -17,7 +17,7 @@ from recallbench.loadgen.plan import Plan
 from recallbench.loadgen.status import Code, Headers
 from recallbench.loadgen.transport import Transport
 from recallbench.loadgen.twins import frame_ids
-from recallbench.loadgen.wire import ID_BASE, PREFIX, TICK_BITS, frame_entries, timeout_field
+from recallbench.loadgen.wire import ID_BASE, TICK_BITS, frame_entries, frame_start, timeout_field
 
 _FRAME_BYTES = 2**20
 _FEW_PENDING = 10_000
@@ -96,7 +96,7 @@ class _Stream(Call):
     def write(self, frame: bytes, ids: Numbers, due_ns: Numbers) -> None:
         self._pending.update(ids)
         self._frames.append((ids, due_ns))
-        self.connection.write(self, PREFIX.pack(0, len(frame)))
+        self.connection.write(self, frame_start(len(frame), time.monotonic_ns()))
         self.connection.write(self, frame)
         self.connection.flush()
 

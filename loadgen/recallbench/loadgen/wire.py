@@ -20,6 +20,14 @@ _TIMEOUT_BYTES = 5
 _TAIL_BYTES = 2 + _ID_BYTES + _TIMEOUT_BYTES
 # Remaining times are rounded down to a multiple of 2**14 ns, or 16 us, so that their encodings can be reused.
 TICK_BITS = 14
+# The tag of a fixed64 field, and its value.
+_SENT = struct.Struct("<BQ")
+_SENT_TAG = SearchStreamRequest.SENT_NS_FIELD_NUMBER << 3 | 1
+
+
+def frame_start(entries_bytes: int, sent_ns: int) -> bytes:
+    """What goes before a stream frame's entries."""
+    return PREFIX.pack(0, _SENT.size + entries_bytes) + _SENT.pack(_SENT_TAG, sent_ns)
 
 
 def frame_entries(requests: Sequence[bytes]) -> list[bytes]:
