@@ -215,8 +215,34 @@ def test_an_index_of_other_vectors_than_the_columns_is_not_taken_for_its_index(s
         CREATE TABLE scaled AS SELECT 1 AS id, '[3,4]'::ext.vector(2) AS v;
         CREATE INDEX ON scaled USING hnsw ((ext.l2_normalize(v)::ext.vector(2)) ext.vector_ip_ops)
     """)
-    with pytest.raises(BadInput, match="has no such index"), attached(shop, table="scaled", id="id"):
+    with pytest.raises(BadInput, match=r"ranks .*l2_normalize"), attached(shop, table="scaled", id="id"):
         pass
+
+
+def test_a_partial_index_is_measured_on_its_own_rows_once_it_is_named(shop):
+    shop[1].execute("""
+        CREATE TABLE listed AS SELECT n AS id, ARRAY[n, 0]::ext.vector(2) AS v,
+            (ARRAY['on sale', 'gone', 'new'])[n % 3 + 1] AS state FROM generate_series(1, 9) AS n;
+        CREATE INDEX live ON listed USING hnsw (v ext.vector_l2_ops) WHERE state LIKE '%sale' OR state = 'new'
+    """)
+    with pytest.raises(BadInput, match="--build partial=live"), attached(shop, table="listed", id="id"):
+        pass
+    with pytest.raises(BadInput, match="live"), attached(shop, table="listed", id="id", partial="lave"):
+        pass
+    for spec, params in (("pgvector", {"planner": "index"}), ("pgvector:exact", {})):
+        with attached(shop, spec, table="listed", id="id", partial="live") as client:
+            assert client.describe().rows == 6
+            assert answer_ids(client.search([0, 0], params=params, exclude=[3])) == [2, 5, 6, 8, 9]
+            assert ("using live" in client.stats(params).evidence["plan"]) == bool(params)
+
+
+def test_an_index_that_leaves_out_only_null_vectors_is_of_the_whole_table(shop):
+    shop[1].execute("""
+        CREATE TABLE sparse AS SELECT 1 AS id, '[3,4]'::ext.vector(2) AS v UNION ALL SELECT 2, NULL::ext.vector(2);
+        CREATE INDEX filled ON sparse USING hnsw (v ext.vector_l2_ops) WHERE v IS NOT NULL
+    """)
+    with attached(shop, table="sparse", id="id") as client:
+        assert "using filled" in client.stats({"planner": "index"}).evidence["plan"]
 
 
 def test_rows_that_share_an_id_are_chunks(shop):

@@ -65,6 +65,7 @@ _ATTACH_PARAMS = {
     "id": Param(str),
     "vector": Param(str),
     "version": Param(str),
+    "partial": Param(str),
     "metric": Param(str, choices=("cosine", "ip", "l2")),
 }
 _PLANNER = Param(str, "index", choices=("index", "auto"))

@@ -31,13 +31,13 @@ _COLUMNS = """
     WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
 _INDEXES = """
-    SELECT amname, opcname, pg_get_indexdef(indexrelid, 1, false)
+    SELECT relname, amname, opcname, pg_get_indexdef(indexrelid, 1, false), pg_get_expr(indpred, indrelid)
     FROM pg_index
+    JOIN pg_class ON pg_class.oid = indexrelid
     JOIN pg_opclass ON pg_opclass.oid = indclass[0]
     JOIN pg_am ON pg_am.oid = opcmethod
     JOIN pg_attribute ON attrelid = indrelid AND attname = %s
-    WHERE indrelid = %s::regclass AND indisvalid AND indpred IS NULL
-      AND amname IN ('hnsw', 'ivfflat') AND opcname ~ '^(vector|halfvec)_(cosine|ip|l2)_ops$'
+    WHERE indrelid = %s::regclass AND indisvalid AND amname IN ('hnsw', 'ivfflat')
       AND EXISTS (SELECT FROM pg_depend WHERE objid = indexrelid AND refobjid = indrelid AND refobjsubid = attnum)
     ORDER BY indexrelid
 """
@@ -59,6 +59,7 @@ class _Index:
     type: str
     metric: Metric
     expression: str
+    predicate: str | None  # That of a partial index.
 
 
 def inspect(connection: Connection, extension: str, method: str, settings: Params) -> tuple[Table, Collection, str]:
@@ -70,7 +71,7 @@ def inspect(connection: Connection, extension: str, method: str, settings: Param
     vector = _pick("vector", settings["vector"], declared, [d for d in declared.values() if d.type in _VECTOR_TYPES])
     if vector.type not in _VECTOR_TYPES:
         raise BadInput(f"The column {vector.name!r} is of type {vector.type}. pgvector needs vector or halfvec.")
-    index = _index(connection, name, vector, method, settings["metric"])
+    index = _index(connection, name, vector, method, settings["metric"], settings["partial"])
     id = _column(key)
     if id is None or id.type not in (pa.int64(), pa.string()):
         id = Column(f"{quote(key.name)}::text", pa.string())
@@ -78,7 +79,7 @@ def inspect(connection: Connection, extension: str, method: str, settings: Param
 
     # Rows without an id or a vector cannot be answers.
     present = [f"{quote(each.name)} IS NOT NULL" for each in (key, vector) if not each.required]
-    everything = " AND ".join(present) or "true"
+    everything = " AND ".join(present + ([f"({index.predicate})"] if index.predicate else [])) or "true"
     rows, max_chunks = _count(connection, name, key, everything)
     if not rows:
         raise BadInput(f"{name} has no vectors that this role can see.")
@@ -174,21 +175,49 @@ def _version(column: _Declared) -> str:
     return quote(column.name)
 
 
-def _index(connection: Connection, table: str, vector: _Declared, method: str, metric: Metric | None) -> _Index:
-    # An index on any other expression, such as l2_normalize(v), ranks other vectors than those that are exported.
-    column_or_cast = rf"\(*({re.escape(vector.name)}|{re.escape(quote(vector.name))})\)*(::[^(]+(\(\d+\))?\)*)?"
-    indexes = [
-        _Index(kind, operators.split("_")[0], _METRICS[operators.split("_")[1]], f"({expression})")
-        for kind, operators, expression in connection.execute(_INDEXES, (vector.name, table))
-        if re.fullmatch(column_or_cast, expression)
-    ]
+def _indexes(
+    connection: Connection, table: str, vector: _Declared, partial: str | None
+) -> tuple[list[_Index], list[str]]:
+    """The vector indexes that a search could use, and why it could not use each of the others."""
+    column = f"({re.escape(vector.name)}|{re.escape(quote(vector.name))})"
+    found = connection.execute(_INDEXES, (vector.name, table)).fetchall()
+    partials = [name for name, *_, predicate in found if predicate]
+    if partial and partial not in partials:
+        raise unknown_name("partial index", partial, partials)
+    usable, obstacles = [], []
+    for name, method, operators, expression, predicate in found:
+        if partial not in (None, name):
+            continue
+        kind = re.fullmatch(r"(vector|halfvec)_(cosine|ip|l2)_ops", operators)
+        # An index on any other expression, such as l2_normalize(v), ranks other vectors than those that are exported.
+        if not (kind and re.fullmatch(rf"\(*{column}\)*(::[^(]+(\(\d+\))?\)*)?", expression)):
+            obstacles.append(
+                f"The index {name} ranks {expression} by {operators}, which this adapter cannot search. To measure "
+                "it, put your own query behind --target."
+            )
+        elif predicate and not partial and not re.fullmatch(rf"\({column} IS NOT NULL\)", predicate):
+            obstacles.append(
+                f"The index {name} has only rows WHERE {predicate}. Measure it with --build partial={name}."
+            )
+        else:
+            usable.append(_Index(method, kind[1], _METRICS[kind[2]], f"({expression})", predicate))
+    return usable, obstacles
+
+
+def _index(
+    connection: Connection, table: str, vector: _Declared, method: str, metric: Metric | None, partial: str | None
+) -> _Index:
+    indexes, obstacles = _indexes(connection, table, vector, partial)
     fitting = [each for each in indexes if method in ("", "exact", each.method) and metric in (None, each.metric)]
+    if obstacles and not fitting and (partial or method != "exact"):
+        raise BadInput(f"{table} has no such index on the whole of {vector.name!r}. {' '.join(obstacles)}")
     listing = ", ".join(f"{each.method} for {each.metric}" for each in indexes) or "none"
     if method == "exact":
         metrics = {metric} if metric else {each.metric for each in fitting}
         if len(metrics) != 1:
             raise BadInput(f"Name the metric with --build metric=cosine, ip or l2. The indexes of {table}: {listing}.")
-        return _Index("exact", vector.type, metrics.pop(), quote(vector.name))
+        predicate = indexes[0].predicate if partial else None
+        return _Index("exact", vector.type, metrics.pop(), quote(vector.name), predicate)
     if not fitting:
         raise BadInput(
             f"{table} has no such index on the whole of {vector.name!r} (it has: {listing}). "
