@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from recallbench.cli.app import COMMANDS
+from recallbench.cli.dispatch import COMMANDS
 
 RECALLBENCH = (sys.executable, "-m", "recallbench")
 INPUTS = Path(__file__).with_name("command_inputs.py")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from recallbench.cli.app import COMMANDS
+from recallbench.cli.dispatch import COMMANDS
 from tests.runner.fixtures import problems_but_lateness, running, small_dataset
 from tests.scoring.runs import line_dataset, make_run, request
 from tests.support import ROOT, public_data, recallbench, recallbench_json

@@ -8,7 +8,7 @@ import shlex
 import typer
 from typer.testing import CliRunner
 
-from recallbench.cli.app import COMMANDS
+from recallbench.cli.dispatch import COMMANDS
 from tests.support import ROOT
 
 

@@ -15,6 +15,7 @@ from typing import IO
 from recallbench.adapters.redaction import Redactor
 from recallbench.adapters.spec import AdapterSpec
 from recallbench.base.errors import BadInput, RunFailed
+from recallbench.base.imports import RESTFUL_BLAS
 from recallbench.base.processes import child_module
 from recallbench.v1.channels import Endpoint
 
@@ -114,6 +115,10 @@ class RunningAdapter:
         """How its process ended, or None while it lives. Any thread may ask."""
         return None if self._first.process.poll() is None else self._first.death()
 
+    def stop(self) -> None:
+        """End it before the block that started it does."""
+        self._first.stop()
+
     def wait(self) -> None:
         """Block while it serves. Raises `RunFailed` if it ends in any other way than by being asked to."""
         if self._first.process.wait():
@@ -144,12 +149,10 @@ def start_adapter(spec: AdapterSpec, *, wait: bool = True) -> Iterator[RunningAd
 def adapter_process(orders: Orders) -> Iterator[AdapterProcess]:
     spec = AdapterSpec.from_json(orders.spec)
     redact = Redactor(spec.connection())
-    # numpy starts a BLAS thread for each core, and they spin for a while. Every run starts `null`, which needs none.
-    env = {"OPENBLAS_NUM_THREADS": "1"} if spec.backend == "null" else None
     pipe, inherited = subprocess.PIPE, orders.meter[:1] if orders.meter else ()
     with child_module(
         "recallbench.adapters.server",
-        env=env,
+        env=RESTFUL_BLAS if is_lean(spec) else None,
         stdin=pipe,
         stdout=pipe,
         stderr=pipe,
@@ -169,6 +172,11 @@ def adapter_process(orders: Orders) -> Iterator[AdapterProcess]:
         finally:
             adapter.stop()
             relay.join(1.0)
+
+
+def is_lean(spec: AdapterSpec) -> bool:
+    """Whether the backend is known to use neither pandas nor NumPy's BLAS. A plug-in or a store's client may."""
+    return spec.backend.partition(":")[0] in ("null", "faiss", "hnswlib", "usearch", "pgvector", "redis", "http")
 
 
 def _relay(log: IO[bytes], redact: Redactor) -> None:

@@ -5,9 +5,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from recallbench.base.errors import BadInput
+
+if TYPE_CHECKING:
+    from recallbench.settings import RunSettings
 
 CONNECT_VARIABLE = "RECALLBENCH_CONNECT"
 
@@ -37,6 +40,20 @@ class AdapterSpec:
             raise BadInput(f"An adapter's threads must be from 1 to {_MAX_THREADS}, not {self.threads}.")
         if not 1 <= self.processes <= _MAX_PROCESSES:
             raise BadInput(f"An adapter's processes must be from 1 to {_MAX_PROCESSES}, not {self.processes}.")
+
+    @classmethod
+    def for_run(cls, settings: "RunSettings") -> Self | None:
+        """None if the run measures a target."""
+        if settings.backend is None:
+            return None
+        return cls(
+            settings.backend,
+            settings.build_params,
+            settings.connect,
+            settings.threads,
+            settings.processes or 1,
+            allow_writes=settings.writing,
+        )
 
     def connection(self) -> str | None:
         """`connect`, or else the environment's."""

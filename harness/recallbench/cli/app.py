@@ -1,43 +1,19 @@
-"""The entry point: finds the subcommand, and turns errors into one message and an exit code."""
+"""The entry point: readies the process, and turns errors into one message and an exit code."""
 
 import atexit
 import gc
-import importlib
 import json
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from typing import NoReturn
-
-import typer
 
 from recallbench.base.errors import BadInput, RecallbenchError, RunFailed
 from recallbench.base.imports import keep_out_pandas
 from recallbench.base.processes import exit_with_parent
-from recallbench.cli.options import SectionedCommand
 
-# Each module has a function `command`, and imports the heavy libraries inside it, so that --help is quick.
-COMMANDS = {
-    "demo": "demo",
-    "import": "import_",
-    "add-queries": "add_queries",
-    "export": "export",
-    "reference": "reference",
-    "serve": "serve",
-    "check": "check",
-    "run": "run",
-    "score": "score",
-    "compare": "compare",
-    "replay": "replay",
-    "tune": "tune",
-    "capacity": "capacity",
-    "selectivity": "selectivity",
-    "dims": "dims",
-    "report": "report",
-    "watch": "watch",
-    "dashboard": "dashboard",
-    "worker": "worker",
-}
+_SENDING_LOAD = ("demo", "run", "replay", "tune", "capacity", "selectivity", "watch")
 # These may load a database's client, an embedding model or Ray into this process, and some of those need pandas.
 _OPEN_TO_PANDAS = ("import", "add-queries", "export", "reference")
 # Python's default of 700 collects garbage hundreds of times while libraries are imported.
@@ -52,14 +28,16 @@ def main() -> None:
         signal.signal(signal.SIGHUP, _hang_up)
     arguments = sys.argv[1:] or ["--help"]
     _spare_needless_work(arguments[0])
-    command = typer.main.get_command(_app(arguments[0]))
     try:
-        with command.make_context("recallbench", list(arguments)) as context:
-            command.invoke(context)
-    except typer.Exit as done:
-        sys.exit(done.exit_code)
-    except typer.TyperException as error:
-        _fail(f"{error.format_message()} See --help.", BadInput.exit_code)
+        # Even the imports are inside, so that an early Ctrl-C ends as a later one does.
+        with ExitStack() as stack:
+            if arguments[0] in _SENDING_LOAD and not {"-h", "--help"} & set(arguments):
+                from recallbench.loadgen.head_start import head_start
+
+                stack.enter_context(head_start())
+            from recallbench.cli.dispatch import invoke
+
+            sys.exit(invoke(arguments))
     except RecallbenchError as error:
         _fail(str(error), error.exit_code)
     except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
@@ -85,23 +63,6 @@ def _hang_up(*_: object) -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     signal.raise_signal(signal.SIGTERM)
-
-
-def _app(first_argument: str) -> typer.Typer:
-    app = typer.Typer(
-        add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
-    )
-    app.callback()(_overview)
-    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
-        app.command(name, cls=SectionedCommand)(importlib.import_module(f"recallbench.cli.{COMMANDS[name]}").command)
-    return app
-
-
-def _overview() -> None:
-    """Measure what the users of a vector retrieval service get: recall, relevance and latency under load.
-
-    Exit codes: 0 done; 1 a gate, goal or check was not met; 2 bad input; 3 the run is invalid or could not be made.
-    """
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,6 +6,7 @@ import typer
 from typer import Argument, Option
 
 from recallbench.base.errors import BadInput, RunFailed
+from recallbench.base.imports import import_numpy_at_rest
 from recallbench.cli.options import Json
 from recallbench.cli.run_flags import with_run_flags
 from recallbench.settings import RunSettings, flag_name
@@ -28,18 +30,29 @@ def command(
         if flags:
             raise BadInput(f"{flag_name(next(iter(flags)))} does not apply with a study. Set it in {data}.")
         return _study(data, out, json)
-    settings = RunSettings(**flags)
+    return _measure(data, RunSettings(**flags), out, json)
 
+
+def _measure(data: Path, settings: RunSettings, out: Path | None, as_json: bool) -> None:
+    """Each process starts as soon as it can, and imports its libraries while this one does."""
     from recallbench.loadgen import Generator
 
-    # Its processes take the longest to start, and do so while this one imports its libraries.
-    with Generator(settings.workers, settings.remote_workers, settings.master_listen) as generator:
+    with ExitStack() as processes:
+        generator = processes.enter_context(
+            Generator(settings.workers, settings.remote_workers, settings.master_listen)
+        )
+        import_numpy_at_rest()
+        from recallbench.adapters import AdapterSpec, start_adapter
+
+        spec = AdapterSpec.for_run(settings)
+        adapter = processes.enter_context(start_adapter(spec, wait=False)) if spec else None
+
         from recallbench.cli.ending import end_with_scores
         from recallbench.cli.live import live_progress
         from recallbench.runner import run
 
-        scores = run(data, settings, out, generator=generator, progress=live_progress())
-    return end_with_scores(scores, json)
+        scores = run(data, settings, out, generator=generator, adapter=adapter, progress=live_progress())
+    return end_with_scores(scores, as_json)
 
 
 def _study(path: Path, out: Path | None, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Self
 
-from recallbench.adapters import AdapterSpec, start_adapter
+from recallbench.adapters import AdapterSpec, RunningAdapter, start_adapter
 from recallbench.base.progress import Progress
 from recallbench.loadgen import Generator
 from recallbench.monitoring import Monitor
@@ -15,6 +15,7 @@ class Bench:
         """Only the settings of workers and metrics matter. `generator` has those workers, and is taken over."""
         self._settings, self._started = settings, generator
         self.progress = progress
+        self._floor: RunningAdapter | None = None
 
     def __enter__(self) -> Self:
         settings = self._settings
@@ -28,7 +29,6 @@ class Bench:
                 self.generator = processes.enter_context(
                     Generator(settings.workers, settings.remote_workers, settings.master_listen)
                 )
-            self.floor = processes.enter_context(start_adapter(AdapterSpec("null"), wait=False))
             self._stack = stack.pop_all()
         return self
 
@@ -39,7 +39,16 @@ class Bench:
         """End the processes, once there is nothing more to send."""
         self._processes.close()
 
+    def floor(self) -> RunningAdapter:
+        """The first call starts it, and returns at once."""
+        self._floor = self._floor or self._processes.enter_context(start_adapter(AdapterSpec("null"), wait=False))
+        return self._floor
+
     def wait_until_idle(self) -> None:
         """Processes that are still starting would slow an index build, whose time is a result."""
         self.generator.wait_ready(self.progress)
-        _ = self.floor.address
+        self.wait_for_floor()
+
+    def wait_for_floor(self) -> None:
+        if self._floor:
+            _ = self._floor.address

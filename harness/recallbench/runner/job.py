@@ -1,4 +1,4 @@
-"""A run's settings, resolved against its dataset. Whatever can be refused before a process starts is refused here."""
+"""A run's settings, resolved against its dataset. Whatever can be refused before an index is built is refused here."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -74,11 +74,11 @@ class Job:
     def planned_trials(self) -> dict[Phase, int]:
         repeats = self.settings.repeats
         planned: dict[Phase, int] = {
-            # Remote workers cannot reach an adapter on this machine's loopback.
-            "floor": 0 if self.settings.remote_workers or self.load_only else 1,
             "warmup": repeats if self.settings.warmup_s and self.warmup.messages else 0,
             "load": repeats if self.load else 0,
             "unloaded": int(not self.load_only) if self.load else repeats,
+            # Remote workers cannot reach an adapter on this machine's loopback.
+            "floor": 0 if self.settings.remote_workers or self.load_only else 1,
         }
         if self.writes and (searches := len(self.writes.record.search_steps)):
             planned |= {"unloaded": 0, self.measured_phase: searches, "writes": searches}

@@ -32,6 +32,8 @@ class Measurement:
 
     def __init__(self, bench: Bench, service: Service, job: Job, out: Path) -> None:
         self._bench, self._service, self._job = bench, service, job
+        if "warmup" not in job.planned_trials:
+            self._start_floor()
         bench.wait_until_idle()
         service.hold(job)
         description = service.describe(job)
@@ -55,14 +57,13 @@ class Measurement:
         self._asked = np.zeros(len(job.queries), np.bool_)
 
     def repeat(self, number: int) -> None:
-        self._trial("floor", number)
         if self._stopped:
             return
         self._service.hold(self._job, fresh=self._job.settings.cache == "cold")
         if self._job.writes:
             self._repeat_with_writes(number)
         else:
-            self._trial("warmup", number)
+            self._warm_up(number)
             self._trial(self._job.measured_phase, number)
 
     def finish(self) -> Scores:
@@ -94,10 +95,16 @@ class Measurement:
             self.interrupted = True
 
     def _after_repeats(self) -> None:
-        """The unloaded pass comes last, so that it cannot warm a cache with the scored queries."""
+        """The unloaded pass follows the load, so that it cannot warm a cache with the scored queries."""
         if not self._job.writes and not self._stopped:
             self._service.hold(self._job)
             self._conclude()
+        self._trial("floor", 0)
+
+    def _start_floor(self, _start_ns: int = 0) -> None:
+        """While nothing is timed: beside the warm-up if there is one, since a core is then often idle."""
+        if "floor" in self._job.planned_trials:
+            self._bench.floor()
 
     def _conclude(self) -> None:
         if self._job.load and self._asked.any():
@@ -110,23 +117,28 @@ class Measurement:
         job = self._job
         with self._service.written_by(job) as writing:
             if job.settings.runbook:
-                self._trial("warmup", number)
+                self._warm_up(number)
                 for search in takewhile(lambda _: not self._stopped, range(job.planned_trials["writes"])):
                     writing.before_search(self.run, search)
                     self._trial(job.measured_phase, search)
             else:
                 with writing.beside_load(self.run, number, lambda: self._stopped) as on_start:
-                    self._trial("warmup", number)
+                    self._warm_up(number)
                     self._trial("load", number, on_start)
             if number == job.settings.repeats - 1 and not self._stopped:
                 writing.settle()
                 self._conclude()
 
+    def _warm_up(self, number: int) -> None:
+        self._trial("warmup", number, self._start_floor)
+
     def _trial(self, phase: Phase, number: int, on_start: Callable[[int], None] | None = None) -> None:
         planned = self.run.manifest.planned_trials.get(phase, 0)
         if self._stopped or number >= planned:
             return
-        endpoint = self._bench.floor.endpoint if phase == "floor" else self._service.endpoint
+        if phase != "warmup":
+            self._bench.wait_for_floor()
+        endpoint = self._bench.floor().endpoint if phase == "floor" else self._service.endpoint
         # A query that the load never reached is in no figure, and there may be far more of those than it sent.
         job = self._job.asking(self._asked) if phase == "unloaded" and self._job.load else self._job
         query_rows = job.requests_of(phase).query_rows

@@ -23,10 +23,16 @@ _CALL_TIMEOUT_S = 10.0
 class Service:
     """One build serves any number of jobs that differ in queries, search parameters or load."""
 
-    def __init__(self, job: Job, progress: Progress, columns: Collection[str] = ()) -> None:
-        """`columns` are the attributes that later jobs will filter on, beside those of this one."""
+    def __init__(
+        self, job: Job, progress: Progress, columns: Collection[str] = (), started: RunningAdapter | None = None
+    ) -> None:
+        """`columns` are the attributes that later jobs will filter on, beside those of this one.
+
+        `started` is the job's adapter, if it is starting already. It ends with the service.
+        """
         self._job = job
         self._progress = progress
+        self._started = started
         self._columns = sorted({*columns, *job.eligibility.columns})
         self._stack = ExitStack()
         self._adapter: RunningAdapter | None = None
@@ -35,16 +41,10 @@ class Service:
 
     def __enter__(self) -> Self:
         """Returns at once, so that other processes can start while the adapter does."""
-        settings = self._job.settings
-        if settings.backend is not None:
-            spec = AdapterSpec(
-                settings.backend,
-                settings.build_params,
-                settings.connect,
-                settings.threads,
-                settings.processes or 1,
-                allow_writes=settings.writing,
-            )
+        if self._started:
+            self._adapter, self._started = self._started, None
+            self._stack.callback(self._adapter.stop)
+        elif spec := AdapterSpec.for_run(self._job.settings):
             self._adapter = self._stack.enter_context(start_adapter(spec, wait=False))
         return self
 

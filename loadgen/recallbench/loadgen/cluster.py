@@ -1,15 +1,15 @@
 """Locust's processes on this machine: a master and its workers for a generator, or workers for a master elsewhere."""
 
-import socket
 import subprocess
 import uuid
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from recallbench.base.errors import BadInput, RunFailed
 from recallbench.base.limits import MAX_WORKERS
 from recallbench.base.processes import child_module
+from recallbench.loadgen.head_start import take_master
 from recallbench.loadgen.messages import (
     CHILD_ENVIRONMENT,
     TOKEN_VARIABLE,
@@ -20,7 +20,7 @@ from recallbench.loadgen.messages import (
 )
 from recallbench.v1.channels import is_loopback
 
-_MASTER, _WORKER = "recallbench.loadgen.master", "recallbench.loadgen.worker"
+_WORKER = "recallbench.loadgen.worker"
 _START_S = 60.0
 _SEND_S = 5.0
 _SEND_BYTES = 2**20
@@ -61,15 +61,11 @@ class Cluster:
         self._inbox: deque[Message] = deque()
         self.names = [uuid.uuid4().hex for _ in range(workers)]
         self._worker_gone = False
-        with ExitStack() as stack:
-            self._socket, theirs = socket.socketpair()
-            stack.enter_context(self._socket)
-            arguments, env = [listen.host, str(listen.port), *self.names], {**CHILD_ENVIRONMENT, TOKEN_VARIABLE: token}
-            with theirs:
-                self._master = stack.enter_context(
-                    child_module(_MASTER, arguments, env=env, stdin=theirs.fileno(), own_session=False)
-                )
-            self.close = stack.pop_all().close
+        self._master, self._socket, self.close = take_master()
+        orders = {"host": listen.host, "port": listen.port, "names": self.names, "token": token}
+        # If it has died already, waiting for its address says so.
+        with suppress(ConnectionError):
+            self.send(Message("hello", "", 0, orders))
 
     @property
     def whole(self) -> bool:

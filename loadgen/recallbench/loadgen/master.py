@@ -1,7 +1,7 @@
-"""The process that runs Locust's master for a generator: `python -m ... HOST PORT NAME...`.
+"""The process that runs Locust's master for a generator.
 
-It talks to the generator on its standard input. It forks a local worker for each name, as Locust's own `--processes`
-does, since importing Locust is most of the time that one takes to start.
+It talks to the generator on its standard input. It forks its local workers, as Locust's own `--processes` does, since
+importing Locust is most of the time that one takes to start.
 """
 
 # ruff: noqa: E402
@@ -30,7 +30,7 @@ from locust.exception import RPCError
 from locust.runners import MasterRunner
 
 from recallbench.base.processes import exit_with_parent, yield_cpu
-from recallbench.loadgen.messages import Message, messages_from, pack
+from recallbench.loadgen.messages import TOKEN_VARIABLE, Message, messages_from, pack
 from recallbench.loadgen.relay import Relay
 from recallbench.loadgen.worker import work
 
@@ -45,14 +45,18 @@ class _Worker(NamedTuple):
     lifeline: socket.socket
 
 
-def main(host: str, port: int, names: list[str]) -> None:
+def main() -> None:
     gc.freeze()
     gc.enable()
     # The generator reports what goes wrong, in its own words.
     logging.disable()
     generator = socket.socket(fileno=sys.stdin.fileno())
+    messages = messages_from(generator)
+    if (orders := next(messages, None)) is None:
+        return
+    host, port, os.environ[TOKEN_VARIABLE] = orders.body["host"], orders.body["port"], orders.body["token"]
     workers: list[_Worker] = []
-    for name in names:
+    for name in orders.body["names"]:
         workers.append(_fork(host, name, [generator, *(worker.lifeline for worker in workers)]))
     exit_with_parent()
     try:
@@ -82,7 +86,7 @@ def main(host: str, port: int, names: list[str]) -> None:
     followers = {worker: gevent.spawn(follow, worker) for worker in workers}
     gevent.signal_handler(signal.SIGTERM, _quit, runner, followers)
     gevent.spawn(forward)
-    for message in messages_from(generator):
+    for message in messages:
         relay.send(message)
     _quit(runner, followers)
 
@@ -118,4 +122,4 @@ def _quit(runner: MasterRunner, followers: dict[_Worker, gevent.Greenlet]) -> No
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])
+    main()

@@ -22,6 +22,8 @@ CHILD_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
     "MALLOC_TOP_PAD_": str(16 * 2**20),
     "OPENBLAS_NUM_THREADS": "1",
+    # pydantic would read every installed package's files in search of them.
+    "PYDANTIC_DISABLE_PLUGINS": "1",
     "GRPC_VERBOSITY": "NONE",
 }
 

@@ -85,8 +85,6 @@ class Sender(asyncio.Protocol):
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
             self._say("failed", order.trial, {"why": f"{type(cause).__name__}: {cause}"})
-        gc.unfreeze()
-        gc.collect()
 
     async def _run(self, plan: Plan, order: Message, start: asyncio.Future[int]) -> None:
         def deliver(journal: Journal) -> None:
@@ -97,8 +95,8 @@ class Sender(asyncio.Protocol):
         self._pacer = pacer = Pacer(plan, share, self._channels, deliver, lambda: self._backed_up)
         try:
             k = max(SearchRequest.FromString(request).k for request in plan.requests)
-            # Collections then look only at what the trial itself allocates.
-            gc.freeze()
+            # Now, so that no collection during the trial walks the plan, or what the last trial left.
+            gc.collect()
             facts = {"connected": connected, "k": k, "string_ids": plan.string_ids, "deadline_s": plan.deadline_s}
             self._say("ready", order.trial, facts)
             self._say("done", order.trial, asdict(await pacer.run(await start)))
@@ -135,6 +133,8 @@ def main() -> None:
     # Linux otherwise lets every timer run 50 us late.
     with suppress(OSError):
         Path("/proc/self/timerslack_ns").write_text("1000")
+    # Collections then look only at what trials allocate.
+    gc.freeze()
     gc.set_threshold(20_000)
     # select() takes microseconds, where epoll, and so uvloop, rounds every wait up to a millisecond.
     loop = asyncio.SelectorEventLoop(selectors.SelectSelector())

@@ -51,10 +51,12 @@ def child_module(
             process.terminate()
             # A stopped process acts on no other signal but SIGKILL, and we may not live to send that.
             process.send_signal(signal.SIGCONT)
-            try:
-                process.wait(grace_s)
-            except subprocess.TimeoutExpired:
-                process.kill()
+            # A wait with a timeout polls, and so ends up to 50 ms late.
+            killer = threading.Timer(grace_s, process.kill)
+            killer.daemon = True
+            killer.start()
+            process.wait()
+            killer.cancel()
 
 
 def exit_with_parent(grace_s: float = 5.0) -> None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TextIO
 import uvloop
 
 from recallbench.adapters.backend import Capability, Config
-from recallbench.adapters.launch import STOP_GRACE_S, AdapterProcess, Orders, adapter_process
+from recallbench.adapters.launch import STOP_GRACE_S, AdapterProcess, Orders, adapter_process, is_lean
 from recallbench.adapters.redaction import Redactor
 from recallbench.adapters.registry import find_backend, make_backend
 from recallbench.adapters.server.host import Hosting, hosted
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 _SWITCH_INTERVAL_S = 0.001
 # Python's default of 700 would collect garbage many times in each frame.
 _GC_THRESHOLD = 50_000
-_WITHOUT_PANDAS = ("faiss", "hnswlib", "usearch", "pgvector", "redis", "http")
 
 
 def main() -> None:
@@ -105,8 +104,7 @@ def _cancel_once(task: asyncio.Task[int]) -> None:
 
 
 def _index(spec: AdapterSpec, orders: Orders) -> Index:
-    # Not for a plug-in, nor for a store whose client may use it.
-    if spec.backend.partition(":")[0] in _WITHOUT_PANDAS:
+    if is_lean(spec):
         keep_out_pandas()
     name, kind, text = find_backend(spec.backend)
     config = Config(text, spec.build, spec.connection() if kind.connects else spec.connect, spec.threads)
