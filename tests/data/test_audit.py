@@ -1,3 +1,4 @@
+from collections import Counter
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -5,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from recallbench.data import TENANT_COLUMN, UNIFORM_COLUMN, create_dataset, ids, scratch
+from recallbench.data import TENANT_COLUMN, UNIFORM_COLUMN, create_dataset, ids, scratch, vector_file
 from recallbench.filters import evaluate, parse_filter
 from tests.data.samples import QUERIES, VECTORS, column, findings, query_column, query_table, refused, table
 
@@ -90,6 +91,29 @@ def test_vectors_that_differ_only_in_signs_are_not_repeats(create):
     many = np.random.default_rng(0).choice(np.float32([-1, 1]), (400_000, 64))
     assert len(np.unique(np.packbits(many > 0).view(np.uint64))) == len(many)
     assert findings(create(corpus=many, queries=np.eye(12, 64))) == {}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_equal_rows_are_those_that_a_set_of_tuples_finds(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(scratch, "ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(vector_file, "BATCH_BYTES", 1_000)
+    random = np.random.default_rng(seed)
+    # Mostly zeros, so that many unequal rows agree in any few columns.
+    pool = random.choice(np.float32([0, 1, -1]), (60, [1, 3, 17, 40][seed % 4]), p=[0.9, 0.05, 0.05])
+    ours, theirs = pool[random.integers(40, size=90)], pool[random.integers(20, 60, size=seed + 1)]
+    files = []
+    for name, vectors in (("ours", ours), ("theirs", theirs)):
+        with vector_file.vector_writer(tmp_path / name) as writer:
+            writer.write(vectors)
+            files.append(writer.finish())
+    counts, wanted = Counter(map(tuple, ours)), set(map(tuple, theirs))
+    held = [tuple(row) in counts for row in theirs]
+    assert files[0].repeats() == (len(ours) - len(counts), max(counts.values()))
+    assert files[0].count_held(files[1]) == sum(held)
+    rows, found = files[0].matches(theirs)
+    assert rows.tolist() == [number for number, row in enumerate(ours) if tuple(row) in wanted]
+    assert found.tolist() == held
+    assert [len(part) for part in files[0].matches(theirs[:0])] == [0, 0]
 
 
 def test_overlaps_are_counted_and_queries_are_kept_out_of_training(create):

@@ -87,7 +87,7 @@ def read_corpus(
         stored = writer.finish()
     with ThreadPoolExecutor(1) as sorter:
         # The audit needs these next, and settling ids leaves a core idle.
-        sorter.submit(lambda: stored.sorted_prints)
+        sorter.submit(lambda: stored.sorted_tags)
         return _current(Corpus(_settle_columns(rows, audit), stored), rows, audit)
 
 

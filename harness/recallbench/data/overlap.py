@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from recallbench.base.errors import BadInput
 from recallbench.data.audit import Audit
 from recallbench.data.batches import flags
+from recallbench.data.fingerprints import fingerprints
 from recallbench.data.queries import Queries
-from recallbench.data.vector_file import VectorFile, fingerprints
+from recallbench.data.vector_file import VectorFile
 
 
 def check_filters(queries: Queries, schema: pa.Schema, at: Callable[[int], str]) -> None:

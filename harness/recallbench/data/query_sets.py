@@ -25,6 +25,7 @@ from recallbench.data.building import check_choices, item_ids
 from recallbench.data.corpus import ID_COLUMNS, Corpus
 from recallbench.data.dataset import Dataset
 from recallbench.data.embedding import Embedder
+from recallbench.data.fingerprints import fingerprints, tags
 from recallbench.data.formats.files import Paths, Reader, find_files
 from recallbench.data.formats.names import Naming
 from recallbench.data.hashing import describe_files, table_hash
@@ -38,7 +39,7 @@ from recallbench.data.scratch import Scratch
 from recallbench.data.settings import DEFAULT_QUERY_COUNT, Settings
 from recallbench.data.source import Source, Stream
 from recallbench.data.tenants import with_tenant_filters
-from recallbench.data.vector_file import VectorFile, fingerprints
+from recallbench.data.vector_file import VectorFile
 from recallbench.v1.arrays import Vectors
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -109,7 +110,7 @@ def add_queries(
 
 def _corpus(parent: Dataset, scratch: Scratch) -> Corpus:
     ids = parent.attributes([name for name in ID_COLUMNS if name in parent.attribute_schema.names])
-    return Corpus(ids, VectorFile(parent.vectors, fingerprints(parent.vectors), parent.hashes.vectors, scratch))
+    return Corpus(ids, VectorFile(parent.vectors, tags(parent.vectors), parent.hashes.vectors, scratch))
 
 
 def _embedded(rows: Stream | None, parent: Dataset, model: str) -> Stream:

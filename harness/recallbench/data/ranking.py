@@ -18,6 +18,7 @@ from recallbench.data.scratch import Scratch, steps, text_buffers
 _SPARSEST_TABLE = 4
 _RUN_BYTES = 2**26
 _SAMPLED_KEYS, _SORTED_PARTS = 1_024, 16
+_CACHED_ROWS = 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,28 +129,37 @@ def _sorted(table: pa.Table) -> Iterator[pa.Table]:
     ids = whole(table["id"])
     is_text = pa.types.is_string(ids.type)
     # NumPy sorts integers several times faster than Arrow sorts text.
-    keys = _leading_bytes(ids) if is_text else ids.to_numpy()
+    keys = _text_keys(ids) if is_text else ids.to_numpy()
     sample = np.sort(keys[:: max(1, len(keys) // _SAMPLED_KEYS)])
-    starts = np.unique(np.append(sample[:: _SAMPLED_KEYS // _SORTED_PARTS][1:], keys.min()))
+    cuts = sample[:: _SAMPLED_KEYS // _SORTED_PARTS][1:]
+    part_of = np.zeros(len(keys), np.uint8)
+    for cut in cuts:
+        part_of += keys > cut
 
     def part(number: int) -> pa.Table:
-        inside = keys >= starts[number]
-        rows = np.flatnonzero(inside if number == len(starts) - 1 else inside & (keys < starts[number + 1]))
-        order = rows[np.argsort(keys[rows])]
+        # Gathered in row order first, a part is small enough to be shuffled within the cache.
+        rows = np.flatnonzero(part_of == number)
+        own, own_keys = table.take(rows), keys[rows]
+        order = np.argsort(own_keys)
         if is_text:
-            same = np.diff(keys[order]) == 0
+            same = np.diff(own_keys[order]) == 0
             ties = np.flatnonzero(np.append(same, False) | np.append(False, same))
-            order[ties] = order[ties][pc.sort_indices(ids.take(order[ties]))]
-        return table.take(order)
+            order[ties] = order[ties][pc.sort_indices(own["id"].take(order[ties]))]
+        return own.take(order)
 
     with ThreadPoolExecutor(pa.cpu_count()) as sorters:
-        yield from sorters.map(part, range(len(starts)))
+        yield from filter(len, sorters.map(part, range(len(cuts) + 1)))
 
 
-def _leading_bytes(ids: pa.Array) -> NDArray[np.uint64]:
-    """The 8 bytes after the prefix that all share, padded with zeros, as a number."""
+def _text_keys(ids: pa.Array) -> NDArray[np.uint64]:
     lowest, highest = (text.encode() for text in pc.min_max(ids).as_py().values())
     shared = next((at for at, byte in enumerate(lowest) if byte != highest[at]), len(lowest))
+    starts = range(0, len(ids), _CACHED_ROWS)
+    return np.concatenate([_leading_bytes(ids[start : start + _CACHED_ROWS], shared) for start in starts])
+
+
+def _leading_bytes(ids: pa.Array, shared: int) -> NDArray[np.uint64]:
+    """The 8 bytes after the prefix that all share, padded with zeros, as a number."""
     offsets, text = text_buffers(ids)
     # The 8 bytes from each place in the text.
     windows = sliding_window_view(np.append(text, np.zeros(8, np.uint8)), 8).view(">u8")[:, 0]

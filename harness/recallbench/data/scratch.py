@@ -11,6 +11,8 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 ROWS_AT_ONCE = 2**20
+# An array no larger than that many short ids stays in memory.
+_SMALL_ROW_BYTES = 24
 
 
 def steps(count: int) -> Iterator[slice]:
@@ -25,7 +27,7 @@ class Scratch:
     folder: Path = field(default_factory=lambda: Path(gettempdir()))
 
     def zeros(self, count: int, kind: DTypeLike = np.int64) -> NDArray[Any]:
-        if count <= ROWS_AT_ONCE:
+        if count * np.dtype(kind).itemsize <= _SMALL_ROW_BYTES * ROWS_AT_ONCE:
             return np.zeros(count, kind)
         with TemporaryFile(dir=self.folder) as file:
             return np.asarray(np.memmap(file, kind, "w+", shape=(count,)))

@@ -2,103 +2,112 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recallbench.data.batches import BATCH_BYTES
+from recallbench.data.fingerprints import fingerprints, tags
 from recallbench.data.hashing import NPY_HEADER_BYTES
 from recallbench.data.scratch import Scratch, steps
 from recallbench.v1.arrays import Vectors
 
-_TASKS_IN_FLIGHT = 12
+_TASKS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
 class VectorFile:
     vectors: Vectors
-    prints: NDArray[np.uint64]
+    tags: NDArray[np.uint32]
     sha256: str
     scratch: Scratch = field(default_factory=Scratch)
 
     def blocks(self) -> Iterator[tuple[slice, Vectors]]:
-        step = max(1, BATCH_BYTES // self.vectors[0].nbytes)
+        step = self._batch_rows
         for start in range(0, len(self.vectors), step):
             yield slice(start, start + step), self.vectors[start : start + step]
 
     def repeats(self) -> tuple[int, int]:
         """How many rows equal an earlier row, and the size of the largest set of equal rows."""
-        prints, repeated, largest = self.sorted_prints, 0, 1
-        for rows in steps(len(prints) - 1):
-            again = prints[rows][prints[rows] == prints[1:][rows]]
+        prints, repeated, largest = self._sorted_prints(_again(self.sorted_tags)), 0, 1
+        for again in _again(prints):
             sizes = prints.searchsorted(again, "right") - prints.searchsorted(again)
             repeated, largest = repeated + len(again), int(sizes.max(initial=largest))
         return repeated, largest
 
     def count_held(self, other: "VectorFile") -> int:
         """How many of the other file's rows equal some row here."""
-        own, parts = self.sorted_prints, (other.sorted_prints[rows] for rows in steps(len(other.prints)))
-        return sum(int((own.searchsorted(theirs, "right") > own.searchsorted(theirs)).sum()) for theirs in parts)
+        own, theirs = self._sorted_prints(_parts(other.tags)), other._sorted_prints(_parts(self.tags))
+        return sum(int((own.searchsorted(part, "right") > own.searchsorted(part)).sum()) for part in _parts(theirs))
 
     def matches(self, others: Vectors) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         """The rows that equal any of `others`, and which of `others` equal some row."""
-        if not len(others):
-            return np.empty(0, np.intp), np.empty(0, np.bool_)
         distinct, firsts, inverse = np.unique(fingerprints(others), return_index=True, return_inverse=True)
-        # A table of the prints' top bits turns away most rows far faster than a search does.
-        maybe = np.zeros(2**22, np.bool_)
-        maybe[distinct >> 42] = True
-        rows, found = [], np.zeros(len(distinct), np.bool_)
-        for start, part in self._print_parts():
-            near = np.flatnonzero(maybe[part >> 42])
-            slots = np.searchsorted(distinct, part[near]).clip(max=len(distinct) - 1)
-            alike = distinct[slots] == part[near]
-            near, slots = near[alike] + start, slots[alike]
-            equal = (self.vectors[near] == others[firsts[slots]]).all(axis=1)
-            rows.append(near[equal])
+        matching, found = [np.empty(0, np.intp)], np.zeros(len(distinct), np.bool_)
+        for rows in self._suspects([tags(others)]):
+            vectors = self.vectors[rows]
+            slots = np.searchsorted(distinct, fingerprints(vectors)).clip(max=len(distinct) - 1)
+            equal = (vectors == others[firsts[slots]]).all(axis=1)
+            matching.append(rows[equal])
             found[slots[equal]] = True
-        return np.concatenate(rows), found[inverse]
+        return np.concatenate(matching), found[inverse]
 
     @cached_property
-    def sorted_prints(self) -> NDArray[np.uint64]:
-        prints = self.scratch.zeros(len(self.prints), np.uint64)
-        prints[:] = self.prints
-        prints.sort()
-        return prints
+    def sorted_tags(self) -> NDArray[np.uint32]:
+        ordered = self.scratch.zeros(len(self.tags), np.uint32)
+        ordered[:] = self.tags
+        ordered.sort()
+        return ordered
 
-    def _print_parts(self) -> Iterator[tuple[int, NDArray[np.uint64]]]:
-        for start in range(0, len(self.prints), 2**15):
-            yield start, self.prints[start : start + 2**15]
+    def _suspects(self, wanted: Iterable[NDArray[np.uint32]]) -> Iterator[NDArray[np.intp]]:
+        """Every row with one of these tags, and a few more, a batch at a time."""
+        # A table of the tags' top bits turns away most rows far faster than a search does.
+        bits = min(len(self.tags).bit_length() + 2, 32)
+        maybe = self.scratch.zeros(2**bits, np.bool_)
+        for part in wanted:
+            maybe[part >> 32 - bits] = True
+        for span in steps(len(self.tags)):
+            rows = np.flatnonzero(maybe[self.tags[span] >> 32 - bits]) + span.start
+            yield from (rows[start : start + self._batch_rows] for start in range(0, len(rows), self._batch_rows))
+
+    def _sorted_prints(self, wanted: Iterable[NDArray[np.uint32]]) -> NDArray[np.uint64]:
+        """Of the suspects."""
+        prints, count = self.scratch.zeros(len(self.tags), np.uint64), 0
+        for rows in self._suspects(wanted):
+            prints[count : count + len(rows)] = fingerprints(self.vectors[rows])
+            count += len(rows)
+        prints[:count].sort()
+        return prints[:count]
+
+    @property
+    def _batch_rows(self) -> int:
+        return max(1, BATCH_BYTES // int(self.vectors[0].nbytes))
 
 
-def fingerprints(vectors: Vectors) -> NDArray[np.uint64]:
-    """64 bits a row, equal for equal rows. Integer arithmetic gives the same bits wherever a row falls in a block."""
-    # A product keeps only the low bits of a change in high ones, so the sign and exponent are read as the low byte.
-    words = np.ascontiguousarray(vectors).view(">u4")
-    prints: NDArray[np.uint64] = np.einsum("ij,j->i", words, _multipliers(words.shape[1]))
-    return prints
+def _parts(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    return (values[rows] for rows in steps(len(values)))
 
 
-@cache
-def _multipliers(dimension: int) -> NDArray[np.uint64]:
-    return np.frombuffer(hashlib.shake_128(b"fingerprints").digest(8 * dimension), np.uint64) | np.uint64(1)
+def _again(ordered: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Each value that equals the one before it."""
+    return (ordered[rows][ordered[rows] == ordered[1:][rows]] for rows in steps(len(ordered) - 1))
 
 
 class VectorWriter:
-    """Hashing, fingerprinting and writing each have a thread, so that all overlap the caller's reading."""
+    """Hashing and writing each have a thread, so that both overlap the caller's reading."""
 
-    def __init__(self, path: Path, file: BinaryIO, prints: BinaryIO, threads: Sequence[Executor]) -> None:
+    def __init__(self, path: Path, file: BinaryIO, tagged: BinaryIO, hasher: Executor, saver: Executor) -> None:
         self.rows = 0
         self.dimension: int | None = None
-        self._path, self._file, self._prints, self._threads = path, file, prints, threads
+        self._path, self._file, self._tagged, self._hasher, self._saver = path, file, tagged, hasher, saver
         self._digest = hashlib.sha256()
         self._pending: deque[Future[object]] = deque()
         file.seek(NPY_HEADER_BYTES)
@@ -109,13 +118,13 @@ class VectorWriter:
         vectors = np.ascontiguousarray(vectors)
         self.rows += len(vectors)
         self.dimension = vectors.shape[1]
-        hasher, printer, saver = self._threads
-        self._pending += [
-            hasher.submit(self._digest.update, vectors.data),
-            printer.submit(lambda: self._prints.write(fingerprints(vectors).data)),
-            saver.submit(self._file.write, vectors.data),
-        ]
+        self._pending.append(self._hasher.submit(self._hash, vectors))
+        self._pending.append(self._saver.submit(self._file.write, vectors.data))
         self._wait(_TASKS_IN_FLIGHT)
+
+    def _hash(self, vectors: Vectors) -> None:
+        self._digest.update(vectors.data)
+        self._tagged.write(tags(vectors).data)
 
     def _wait(self, left: int) -> None:
         while len(self._pending) > left:
@@ -130,11 +139,11 @@ class VectorWriter:
         self._file.seek(0)
         self._file.write(header)
         self._file.flush()
-        self._prints.flush()
+        self._tagged.flush()
         self._digest.update(header)
-        prints = np.asarray(np.memmap(self._prints, np.uint64, "r"))
+        tagged = np.asarray(np.memmap(self._tagged, np.uint32, "r"))
         vectors = np.asarray(np.load(self._path, mmap_mode="r"))
-        return VectorFile(vectors, prints, self._digest.hexdigest(), Scratch(self._path.parent))
+        return VectorFile(vectors, tagged, self._digest.hexdigest(), Scratch(self._path.parent))
 
 
 @contextmanager
@@ -143,12 +152,11 @@ def vector_writer(path: Path) -> Iterator[VectorWriter]:
     path.unlink(missing_ok=True)
     with (
         path.open("wb") as file,
-        TemporaryFile(dir=path.parent) as prints,
+        TemporaryFile(dir=path.parent) as tagged,
         ThreadPoolExecutor(1) as hasher,
-        ThreadPoolExecutor(1) as printer,
         ThreadPoolExecutor(1) as saver,
     ):
-        yield VectorWriter(path, file, prints, (hasher, printer, saver))
+        yield VectorWriter(path, file, tagged, hasher, saver)
 
 
 def keep_rows(stored: VectorFile, keep: NDArray[np.bool_], path: Path) -> VectorFile:

@@ -49,7 +49,7 @@ def read_matrix(batch: Batch, dimension: int | None) -> Matrix:
         raise batch.place.error(rows[0], f"the vector holds {items.type} values, not numbers.")
     with np.errstate(over="ignore", invalid="ignore"):
         values = items.to_numpy(zero_copy_only=False).astype(np.float32, copy=False).reshape(-1, dimension)
-        squares = np.einsum("ij,ij->i", values, values)
+        squares = np.vecdot(values, values)
     if (row := first(~np.isfinite(squares))) is not None:
         finite = np.isfinite(values[row]).all()
         problem = "is too long for float32 to hold its squared length" if finite else "holds NaN, null or infinity"

@@ -1,6 +1,7 @@
 """Parquet, read in flat memory however large its row groups are."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,10 +13,16 @@ from recallbench.data.batches import BATCH_BYTES, Batch, Place
 
 def read_parquet(path: Path) -> Iterator[Batch]:
     try:
-        with pq.ParquetFile(path, memory_map=True, pre_buffer=False, page_checksum_verification=True) as file:
+        with (
+            pq.ParquetFile(path, memory_map=True, pre_buffer=False, page_checksum_verification=True) as file,
+            ThreadPoolExecutor(1) as decoder,
+        ):
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            start = 0
-            for rows in file.iter_batches(_rows_a_batch(file.metadata), columns=columns, use_threads=False):
+            batches = file.iter_batches(_rows_a_batch(file.metadata), columns=columns, use_threads=False)
+            # Decoding is most of the work, so it runs a batch ahead of the caller.
+            start, coming = 0, decoder.submit(next, batches, None)
+            while (rows := coming.result()) is not None:
+                coming = decoder.submit(next, batches, None)
                 # Arrow's reader takes text on trust.
                 rows.validate(full=True)
                 table = pa.Table.from_batches([rows])
