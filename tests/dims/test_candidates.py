@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,16 @@ def test_without_judgments_pca_at_full_width_keeps_the_ranking_under_cosine(worl
     data = world.mapped(lambda rows: rows + 2).save(tmp_path / "d", judged=False)
     [pca] = dims(data, dims=[DIMENSION]).candidates
     assert value(pca, "overlap@10") == 1
+
+
+def test_pca_without_centring_is_tried_too_where_centring_alone_does_harm(world, dims, tmp_path):
+    # Most of a query's length is in a direction that no item has, so the items' mean swamps the rest of it.
+    common, *_, unused = np.linalg.svd(world.items)[2]
+    shifted = world.mapped(lambda rows: unit(rows + common))
+    record = dims(replace(shifted, queries=shifted.queries + 5 * unused).save(tmp_path / "d"), dims=[DIMENSION])
+    pca, svd = record.candidates
+    assert (pca.name, svd.name, exported(record, svd)["mean"].any()) == ("pca-16", "svd-16", False)
+    assert value(pca) < value(svd) == approx(value(record.baseline))
 
 
 def test_pca_is_fitted_on_the_training_set_where_there_is_one(world, dims, tmp_path):

@@ -27,7 +27,7 @@ def command(
     data: Data,
     flags: dict[str, Any],
     dims: Annotated[Listed, Option(metavar="D,D...", help="The widths to reduce DATA to.")] = None,
-    method: Annotated[Listed, Option(metavar="M,M", help="How to reduce it: pca (the default), truncate.")] = None,
+    method: Annotated[Listed, Option(metavar="M,M", help="How to reduce it: pca (the default), svd, truncate.")] = None,
     matryoshka: Annotated[
         Listed, Option(metavar="D,D...", help="The widths that the model was trained to be truncated to.")
     ] = None,

@@ -20,7 +20,7 @@ from recallbench.studies.dims.storage import PROCEDURES
 class Candidate:
     # Safe as a file name, and unique within a comparison.
     name: str
-    # "original", "trained", "pca" or "truncate".
+    # "original", "trained", "pca", "svd" or "truncate".
     method: str
     # One for each training seed. The first is the one that is served and exported.
     recipes: tuple[Recipe, ...]
@@ -69,6 +69,15 @@ def plan_candidates(data: Dataset, settings: DimsSettings, progress: Progress) -
     return baseline, sorted(candidates[1:], key=lambda candidate: candidate.bytes_per_vector)
 
 
+def centring_alone(candidates: Sequence[Candidate]) -> Candidate | None:
+    """The vectors as PCA centres them, with nothing dropped or rounded, if that can change a ranking."""
+    pca = next((one for one in candidates if one.method == "pca"), None)
+    if pca is None or not pca.recipes[0].projection.mean.any() or pca.recipes[0].embedding.source.metric == "l2":
+        return None
+    recipes = (Recipe(one.embedding, one.projection.centring_alone(), "float32") for one in pca.recipes)
+    return Candidate("the centred vectors", "pca", tuple(recipes))
+
+
 def _seeds(entry: Source | Sequence[Source]) -> list[Dataset]:
     return [open_dataset(entry)] if isinstance(entry, Dataset | Path | str) else list(map(open_dataset, entry))
 
@@ -96,16 +105,16 @@ def _as_imported(name: str, method: str, seeds: Sequence[Dataset], data: Dataset
 def _reduced(baseline: Candidate, settings: DimsSettings, judged: bool, progress: Progress) -> Iterator[Candidate]:
     """Each of the baseline's seeds is reduced apart, so that like is paired with like."""
     widths, embeddings = sorted(set(settings.dims)), [recipe.embedding for recipe in baseline.recipes]
-    for method in dict.fromkeys(settings.method or ["pca"]) if widths else ():
+    for method in settings.methods if widths else ():
         by_seed = [
-            principal_components(one.source, widths, progress, judged=judged)
-            if method == "pca"
+            principal_components(one.source, widths, progress, judged=judged, method=method)
+            if method != "truncate"
             else truncations(one.source, widths)
             for one in embeddings
         ]
         for width, projections in zip(widths, zip(*by_seed, strict=True), strict=True):
             recipes = (Recipe(one, made, "float32") for one, made in zip(embeddings, projections, strict=True))
-            supported = method == "pca" or width in (*settings.matryoshka, baseline.dim)
+            supported = method != "truncate" or width in (*settings.matryoshka, baseline.dim)
             yield Candidate(f"{method}-{width}", method, tuple(recipes), supported)
 
 

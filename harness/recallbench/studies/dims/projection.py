@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,7 +33,7 @@ class Projection:
     axes: Vectors | None = None
     normalise_input: bool = False
     normalise_output: bool = False
-    # "original", "pca" or "truncate".
+    # "original", "pca", "svd" or "truncate".
     method: str
     # One sentence for the record.
     procedure: str
@@ -58,6 +58,9 @@ class Projection:
                 "preprocessing": self.source.preprocessing | {f"from {self.source.id}": self.procedure},
             }
         )
+
+    def centring_alone(self) -> "Projection":
+        return replace(self, width=len(self.mean), axes=np.eye(len(self.mean), dtype=np.float32))
 
     def arrays(self) -> dict[str, Any]:
         """What production needs, in one form for every method."""
@@ -102,11 +105,12 @@ def truncations(dataset: Dataset, widths: Iterable[int]) -> list[Projection]:
 
 
 def principal_components(
-    dataset: Dataset, widths: Iterable[int], progress: Progress, *, judged: bool = True
+    dataset: Dataset, widths: Iterable[int], progress: Progress, *, judged: bool = True, method: str = "pca"
 ) -> list[Projection]:
     """One pass over the training set, else the corpus, serves every width. It never sees a query.
 
-    Unless it will be `judged` by relevance, a projection can only be held to the original ranking.
+    Unless it will be `judged` by relevance, a projection can only be held to the original ranking. The method
+    "svd" never centres.
     """
     part, rows = ("corpus", dataset.vectors) if dataset.training is None else ("training set", dataset.training)
     widths = list(widths)
@@ -117,7 +121,7 @@ def principal_components(
     # Lengths mean nothing to a cosine. Moving the origin changes how cosines and inner products rank, even at full
     # width. For cosines that often improves relevance, which only judgments can show.
     cosine = dataset.metric == "cosine"
-    centred = dataset.metric == "l2" or (cosine and judged)
+    centred = method == "pca" and (dataset.metric == "l2" or (cosine and judged))
     with progress.step(f"Fitting PCA on the {part}", len(rows)) as advance:
         moments = _Moments(centred)
         for start in range(0, len(rows), _PCA_ROWS):
@@ -134,7 +138,7 @@ def principal_components(
             axes=np.ascontiguousarray(axes[:, :width]),
             normalise_input=cosine,
             normalise_output=cosine,
-            method="pca",
+            method=method,
             procedure=(
                 f"PCA from {dataset.dimension} to {width}, fitted on the {part} ({len(rows):,} vectors), "
                 f"{'centred' if centred else 'not centred'}, not whitened; it keeps {kept[width - 1]:.1%} of the "

@@ -11,7 +11,7 @@ from recallbench.data import Dataset
 from recallbench.settings import RunSettings, flag_name
 from recallbench.stats import QUALITY_MARGIN
 
-METHODS = ("pca", "truncate")
+METHODS = ("pca", "svd", "truncate")
 BYTES_PER_VALUE = {"float32": 4, "float16": 2, "int8": 1}
 # The settings of `run` that are part of the protocol, and so apply with or without a backend.
 PROTOCOL_SETTINGS = ("k", "split", "filter", "measure")
@@ -56,6 +56,10 @@ class DimsSettings:
         if not self.storage or not (self.dims or self.trained or set(self.storage) - {"float32"}):
             raise BadInput("There is nothing to compare. Give --dims 64,128, --trained OTHER_DATA or --storage int8.")
         self._check_run()
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(self.method or ["pca"]))
 
     @property
     def run_settings(self) -> RunSettings | None:

@@ -12,8 +12,8 @@ from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset, open_dataset
 from recallbench.runner import fresh_folder
 from recallbench.scoring.slots import Mask
-from recallbench.stats import Floats
-from recallbench.studies.dims.candidates import Candidate, plan_candidates
+from recallbench.stats import Floats, paired_difference
+from recallbench.studies.dims.candidates import Candidate, centring_alone, plan_candidates
 from recallbench.studies.dims.derived import Recipe
 from recallbench.studies.dims.evaluation import Evaluation, Protocol, can_score, deciding_measure
 from recallbench.studies.dims.findings import candidate_record, notes, protocol_record
@@ -61,6 +61,11 @@ class _ExactStudy:
         self._baseline_recipes = baseline.recipes
         shown = self._protocol(settings.split)
         selecting = self._protocol("validation") if can_score(data, "validation", settings.filter) else None
+        if selecting and "svd" not in settings.methods and self._centring_harms(candidates, selecting):
+            self._progress.say(
+                f"Centring alone lowers {selecting.measure}, so svd, which is PCA without it, is tried too."
+            )
+            _, candidates = plan_candidates(data, replace(settings, method=[*settings.methods, "svd"]), self._progress)
         if settings.split != "validation" and data.manifest.counts.test:
             data.note_test_use(f"dims --split {settings.split}, {len(candidates)} candidates")
         rows = []
@@ -86,6 +91,14 @@ class _ExactStudy:
             candidates=rows,
             notes=[],
         )
+
+    def _centring_harms(self, candidates: Sequence[Candidate], validation: Protocol) -> bool:
+        """As when queries and items have different means. That loss would pass for the cost of fewer dimensions."""
+        if (centred := centring_alone(candidates)) is None:
+            return False
+        self._evaluate(centred, ["validation"], keep=False)
+        change = paired_difference(validation.units(validation.differences(self._found[centred.name, "validation"])))
+        return change.high is not None and change.high < 0
 
     def _protocol(self, split: str) -> Protocol:
         if split not in self._protocols:
