@@ -97,12 +97,14 @@ def test_a_quality_goal_that_fails_unloaded_needs_no_load_even_if_the_generator_
     assert "Even unloaded" in found.reason
 
 
-def test_a_starved_machine_is_named_and_the_service_is_not_blamed(data, tmp_path, monkeypatch):
+def test_a_starved_machine_is_named_and_the_service_is_not_blamed(command, data, tmp_path, monkeypatch):
     monkeypatch.setattr("recallbench.scoring.validity.LATE_SHARE", -1)
-    load = {"rate": 80, "arrivals": "constant", "duration": "0.2s", "warmup": 0}
-    found = capacity(data, RunSettings(backend="null", require=["p50<=1s"], **load), tmp_path / "out")
-    assert (found.rate, found.limited_by, len(found.trials)) == (None, "generator", 3)
-    assert found.reason.startswith("The machine is too busy to measure on. The generator fell behind twice at 80/s")
+    load = "--rate", 80, "--arrivals", "constant", "--duration", "0.2s", "--warmup", 0, "--require", "p50<=1s"
+    shown = command("capacity", data.path, "--backend", "null", *load, "--out", tmp_path / "out", code=3)
+    found = json.loads((tmp_path / "out" / "capacity.json").read_text())
+    assert (found["rate"], found["limited_by"], len(found["trials"])) == (None, "generator", 3)
+    assert "The capacity is unknown" in shown
+    assert "The machine is too busy to measure on. The generator fell behind twice at 80/s" in shown
 
 
 def test_a_goal_that_load_cannot_break_is_refused(data):

@@ -28,6 +28,7 @@ def command(
     Here --rate is where the search starts, --duration defaults to 5s and --warmup to 1s for each trial, and --repeats
     (3 unless you give more than 1) is for the trial that confirms the answer.
     """
+    from recallbench.base.errors import RunFailed
     from recallbench.cli.ending import GOAL_NOT_MET
     from recallbench.cli.milestones import Milestones
     from recallbench.cli.output import print_json
@@ -40,7 +41,7 @@ def command(
     else:
         _show(found)
     if found.rate is None:
-        raise typer.Exit(GOAL_NOT_MET)
+        raise typer.Exit(RunFailed.exit_code if found.limited_by == "generator" else GOAL_NOT_MET)
 
 
 def _show(found: "Capacity") -> None:
@@ -61,7 +62,9 @@ def _show(found: "Capacity") -> None:
         )
     if found.trials:
         stdout.print(table, "")
-    if found.rate is None:
+    if found.rate is None and found.limited_by == "generator":
+        answer = "The capacity is unknown: the generator fell behind, which says nothing of the service."
+    elif found.rate is None:
         answer = "No rate was shown to meet the goals."
     elif found.limited_by == "service":
         answer = f"Capacity: {found.rate:,.6g} requests/s."
