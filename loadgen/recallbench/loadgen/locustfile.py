@@ -8,6 +8,7 @@ from locust import events
 # isort: split
 import logging
 from argparse import ArgumentParser
+from contextlib import ExitStack
 from pathlib import Path
 
 import gevent
@@ -17,7 +18,7 @@ from locust.env import Environment
 from locust.runners import LocalRunner, MasterRunner, WorkerRunner
 
 from recallbench.base.errors import BadInput, RecallbenchError, RunFailed
-from recallbench.base.files import require_unused, staged_file, write_text
+from recallbench.base.files import reserved, staged_file, write_text
 from recallbench.base.limits import MAX_WORKERS
 from recallbench.base.progress import Progress
 from recallbench.loadgen.cluster import Address
@@ -51,7 +52,10 @@ class _Tests:
             raise BadInput("Give a plan file with --plan.")
         self._plan = Plan.open(Path(self._plan_path))
         if self._log_folder:
-            require_unused(Path(self._log_folder))
+            # Its first file comes only with a trial, which the web UI may start hours from now.
+            holder = ExitStack()
+            holder.enter_context(reserved(Path(self._log_folder)))
+            environment.events.quit.add_listener(lambda **_: holder.close())  # type: ignore[no-untyped-call]
         if isinstance(runner, MasterRunner):
             Address.parse(f"{runner.master_bind_host}:{runner.master_bind_port}").require_token()
         self._roster = Roster(Relay(runner), worker_token(), (), MAX_WORKERS)
