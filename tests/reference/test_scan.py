@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import binom
 
-from recallbench.reference import Ranking, Tuning, jobs, narrow, nearest, screens, shortlist
+from recallbench.reference import Ranking, Tuning, jobs, narrow, nearest, scan, screens, shortlist
 from recallbench.reference.frame import OutOfRange
 from recallbench.reference.integer_product import exact_levels, multiplier
+from recallbench.reference.pilot import in_pilot, pilot_depth
 from recallbench.reference.scan import integers_pay
 from recallbench.reference.search import NO_EXCLUSIONS, Job, Search
 from recallbench.reference.workers import Workers
@@ -123,6 +125,75 @@ def test_a_floor_that_was_guessed_too_high_is_noticed(monkeypatch):
     vectors, queries = np.split(hard_vectors("plain", np.random.default_rng(4), 3_020, 32), [3_000])
     result = nearest(vectors, queries, 10, "l2", tuning=Tuning(("int8",), tile_rows=64, block_queries=32))
     assert_same_bytes(result, naive_lists("l2", vectors, queries, 10))
+
+
+@pytest.fixture
+def screens_made(monkeypatch):
+    names = []
+    monkeypatch.setattr(scan, "make_screen", lambda *given: names.append(given[0]) or screens.make_screen(*given))
+    return names
+
+
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 2**32),
+    metric=st.sampled_from(METRICS),
+    kind=st.sampled_from(list(KINDS)),
+    ladder=st.sampled_from(LADDERS[:4]),
+)
+def test_a_pilot_of_many_tiles_changes_no_byte(seed, metric, kind, ladder):
+    rng = np.random.default_rng(seed)
+    rows, k = 2_000, rng.choice([5, 20, 100])
+    vectors, queries = np.split(hard_vectors(kind, rng, rows + 20, 8), [rows])
+    documents = rng.integers(0, rows // 3, rows) if rng.random() < 0.4 else rng.permutation(rows)
+    allowed = rng.random((20, rows)) < rng.random((20, 1)) ** 3 if rng.random() < 0.4 else None
+    result = nearest(
+        vectors,
+        queries,
+        k,
+        metric,
+        ordinals=documents,
+        visibility=None if allowed is None else lambda block: lambda tile: allowed[block][:, tile].T,
+        threads=int(rng.integers(1, 3)),
+        tuning=Tuning(ladder, tile_rows=rng.choice([16, 37]), block_queries=20),
+    )
+    assert_same_bytes(result, naive_lists(metric, vectors, queries, k, documents, allowed))
+
+
+@pytest.mark.parametrize("name", [*INT8, "float32"])
+def test_a_pilot_that_holds_all_the_best_documents_costs_one_more_scan(name, screens_made):
+    vectors, queries = np.split(hard_vectors("plain", np.random.default_rng(7), 3_020, 16), [3_000])
+    vectors[~in_pilot(np.arange(3_000))] += 2
+    tuning = Tuning((name, "float64", "float32"), tile_rows=32, block_queries=20)
+    result = nearest(vectors, queries, 100, "l2", threads=1, tuning=tuning)
+    assert screens_made == [name, "float64"]
+    assert_same_bytes(result, naive_lists("l2", vectors, queries, 100))
+
+
+@pytest.mark.parametrize("name", [*INT8, "float32"])
+@pytest.mark.parametrize("layout", ["sorted", "interleaved", "chunked"])
+def test_the_pilot_is_a_fair_sample_however_neighbours_are_stored(layout, name, screens_made):
+    rng, rows = np.random.default_rng(8), np.arange(12_800)
+    centres = 3 * rng.standard_normal((64, 16), np.float32)
+    vectors = centres[rows % 64 if layout == "interleaved" else rows // 200] + hard_vectors("plain", rng, 12_800, 16)
+    documents = rows // 4 if layout == "chunked" else rows
+    tuning = Tuning((name, "float64"), tile_rows=64, block_queries=64)
+    result = nearest(vectors, centres, 40, "l2", ordinals=documents, threads=1, tuning=tuning)
+    assert screens_made == [name]
+    assert_same_bytes(result, naive_lists("l2", vectors, centres, 40, documents))
+
+
+def test_the_pilot_misleads_under_one_query_in_a_million():
+    share, ks = in_pilot(np.arange(10**6)).mean(), np.arange(1, 10_002)
+    assert share == pytest.approx(1 / 16, rel=0.02)
+    assert binom.sf(np.array([pilot_depth(k) for k in ks]) - 1, ks - 1, 1 / 16).max() < 1e-6
+
+
+@given(count=st.integers(1, 20_000), size=st.integers(0, 3_000), threads=st.integers(1, 9))
+def test_shares_cover_each_item_once_and_keep_to_their_size(count, size, threads):
+    shares = [range(count)[span] for span in Workers(threads).shares(count, size)]
+    assert [item for share in shares for item in share] == list(range(count))
+    assert all(1 <= len(share) <= max(size, 1) for share in shares)
 
 
 def test_a_cpu_whose_products_saturate_gets_narrower_codes_and_the_same_lists(monkeypatch):

@@ -27,6 +27,16 @@ def cached_spans(rows: int, dimension: int) -> Iterator[slice]:
     return spans(rows, _CACHED_NUMBERS // dimension)
 
 
+def gather(vectors: Vectors, rows: Indices) -> Vectors:
+    """`vectors[rows]`, in less time."""
+    if not vectors.flags.c_contiguous:  # `take` would first copy the whole array.
+        return vectors[rows]
+    vectors = np.asarray(vectors)
+    # Copying a row waits for its page to be found. Reading one number of each first lets the CPU seek many at once.
+    vectors.reshape(-1).take(rows * vectors.shape[1])
+    return vectors.take(rows, axis=0)
+
+
 def places(counts: Indices) -> Indices:
     """For runs of the given lengths laid end to end, each item's place in its run."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -52,8 +62,9 @@ def stable_order(keys: Indices) -> Indices:
 def groups(keys: Indices) -> Iterator[tuple[int, Indices]]:
     """Each distinct non-negative key, with the positions that hold it in ascending order."""
     order = stable_order(keys)
-    for start, end in pairwise([*np.flatnonzero(run_starts(keys[order])).tolist(), len(keys)]):
-        yield int(keys[order[start]]), order[start:end]
+    starts = np.flatnonzero(run_starts(keys[order]))
+    for key, (start, end) in zip(keys[order[starts]].tolist(), pairwise([*starts.tolist(), len(keys)]), strict=True):
+        yield key, order[start:end]
 
 
 def rectangles(keys: Indices) -> Iterator[tuple[Indices, Indices]]:

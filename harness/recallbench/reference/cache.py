@@ -49,11 +49,11 @@ class CacheEntry:
         self.folder = cache_folder("references") / key
         self._finished = self.folder / "reference.npz"
 
-    def serves(self, queries: Queries) -> bool:
-        """Whether other queries ask just what this entry's do."""
+    def serves(self, queries: Queries, query_rows: Indices) -> bool:
+        """Whether some of other queries ask just what this entry's do."""
         own, columns = self._queries, [*_RULES, "has_vector"]
-        same_rules = own.table.select(columns).equals(queries.table.select(columns))
-        return bool(same_rules) and np.array_equal(own.vectors, queries.vectors)
+        same_rules = own.table.select(columns).equals(queries.table.select(columns).take(query_rows))
+        return bool(same_rules) and np.array_equal(own.vectors, queries.vectors[query_rows])
 
     def read(self, k: int, query_rows: Indices | None = None) -> Reference | None:
         """The reference, if one at least k deep is stored."""

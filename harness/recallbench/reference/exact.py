@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from recallbench.reference.arrays import Indices, Scores, Vectors, cached_spans, rectangles, run_starts
+from recallbench.reference.arrays import Indices, Scores, Vectors, cached_spans, gather, rectangles, run_starts
 
 
 def exact_scores(metric: str, queries: Vectors, query_rows: Indices, vectors: Vectors, rows: Indices) -> Scores:
@@ -16,13 +16,13 @@ def exact_scores(metric: str, queries: Vectors, query_rows: Indices, vectors: Ve
     """
     scores = np.empty(len(rows))
     for span in cached_spans(len(rows), 2 * vectors.shape[1]):
-        terms = _gather(vectors, rows[span]).astype(np.float64, order="C")
+        terms = gather(vectors, rows[span]).astype(np.float64, order="C")
         lengths = _divisors(np.sqrt(np.square(terms).sum(axis=1))) if metric == "cosine" else 1.0
         if metric == "l2":
-            terms -= _gather(queries, query_rows[span])
+            terms -= gather(queries, query_rows[span])
             scores[span] = -np.square(terms, out=terms).sum(axis=1)
         else:
-            terms *= _gather(queries, query_rows[span])
+            terms *= gather(queries, query_rows[span])
             scores[span] = terms.sum(axis=1) / lengths
     if metric == "cosine":
         asked, query_lengths = np.unique(query_rows), np.empty(len(queries))
@@ -36,11 +36,6 @@ def exact_lengths(vectors: Vectors, rows: Indices) -> Scores:
     for span in cached_spans(len(rows), vectors.shape[1]):
         lengths[span] = np.sqrt(np.square(vectors[rows[span]], dtype=np.float64, order="C").sum(axis=1))
     return lengths
-
-
-def _gather(vectors: Vectors, rows: Indices) -> Vectors:
-    # `take` is twice as quick, but would first copy the whole of an array that is not contiguous.
-    return np.asarray(vectors).take(rows, axis=0) if vectors.flags.c_contiguous else vectors[rows]
 
 
 def _divisors(lengths: Scores) -> Scores:

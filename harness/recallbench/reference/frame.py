@@ -45,7 +45,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from recallbench.reference.arrays import Floats, Indices, Mask, Scores, Vectors
+from recallbench.reference.arrays import Floats, Indices, Mask, Scores, Vectors, gather
 
 Precision = type[np.floating[Any]]
 
@@ -105,7 +105,7 @@ class Frame:
 
     def centre(self, vectors: Vectors, rows: Indices) -> tuple[Floats, Scores]:
         """x for each row, and its scale."""
-        centred = vectors.take(rows, axis=0).astype(self.precision, copy=False)
+        centred = gather(vectors, rows).astype(self.precision, copy=False)
         with np.errstate(all="ignore"):
             scales = _normalise(centred) if self.metric == "cosine" else np.ones(len(rows))
             centred -= self.row_centre

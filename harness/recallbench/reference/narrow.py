@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from recallbench.base.progress import Advance
-from recallbench.reference.arrays import Indices, Mask, Scores, Vectors, spans
+from recallbench.reference.arrays import Indices, Mask, Scores, Vectors, gather, spans
 from recallbench.reference.frame import CentredQueries, Frame, OutOfRange, unit_scales
 from recallbench.reference.screens import make_screen
 from recallbench.reference.search import Job, Search
@@ -150,7 +150,7 @@ def _multiply(frame: Frame, vectors: Vectors, rows: Indices, codes: Vectors) -> 
     with np.errstate(all="ignore"):
         for jobs in spans(len(rows), rows_at_once // rows.shape[1]):
             for span in spans(rows.shape[1], rows_at_once):
-                gathered = vectors.take(rows[jobs, span], axis=0)
+                gathered = gather(vectors, rows[jobs, span])
                 np.vecdot(gathered, gathered, out=squares[jobs, span])
                 np.matmul(gathered, codes[jobs], out=raw[span, jobs].swapaxes(0, 1))
     if frame.metric == "cosine":

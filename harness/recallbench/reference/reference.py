@@ -75,7 +75,7 @@ def _from_all_queries(dataset: Dataset, queries: Queries, entry: CacheEntry, k: 
     if queries is everyone or queries.table["id"].type != everyone.table["id"].type:
         return None
     positions = pc.index_in(queries.table["id"], value_set=everyone.table["id"].combine_chunks())
-    if positions.null_count or not entry.serves(everyone.take(positions.to_numpy())):
+    if positions.null_count or not entry.serves(everyone, positions.to_numpy()):
         return None
     return CacheEntry(dataset, everyone).read(k, positions.to_numpy())
 

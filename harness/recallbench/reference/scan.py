@@ -12,6 +12,7 @@ from recallbench.base.progress import Advance
 from recallbench.reference.arrays import Indices, Mask, spans
 from recallbench.reference.frame import OutOfRange
 from recallbench.reference.integer_product import exact_levels
+from recallbench.reference.pilot import in_pilot, pilot_depth
 from recallbench.reference.screens import Screen, Segment, make_screen
 from recallbench.reference.search import Job, Search, Visibility
 from recallbench.reference.selection import cells_reaching, leading_cells
@@ -32,6 +33,8 @@ class Tuning:
 
     # Tried in turn until one proves a query's list; after the last, every pair is scored. None: by size and CPU.
     screens: tuple[str, ...] | None = None
+    # Whether floors are guessed from a pilot. A query that it misled would be misled again, so no second scan has one.
+    piloted: bool = True
     tile_rows: int = 1024
     block_queries: int = 512
     # The largest product that is made whole, with no screen encoded. That needs `screens` to be None.
@@ -59,7 +62,7 @@ def scan(search: Search, job: Job, workers: Workers, tuning: Tuning, advance: Ad
             search.score(*replace(job, rows=job.rows[span]).listed())
         advance(job.pairs)
         return
-    finer = replace(tuning, screens=names[1:])
+    finer = replace(tuning, screens=names[1:], piloted=False)
     try:
         screen = make_screen(names[0], search.metric, search.vectors, job.rows, search.queries, job.query_rows)
     except OutOfRange:
@@ -112,14 +115,16 @@ def _screen_segment(
     ]
     # Few queries leave room in the cache for more rows, and a deep list needs more before its floor means anything.
     tile_rows = tuning.tile_rows * max(1, tuning.block_queries // (2 * len(blocks[-1])), min(k // 128, 8))
+    sampled = in_pilot(search.ordinals[job.rows]) & tuning.piloted
+    rows, pilot = np.concatenate([job.rows[sampled], job.rows[~sampled]]), int(np.count_nonzero(sampled))
     try:
-        segment = screen.encode_rows(search.vectors, job.rows, tile_rows, workers)
+        segment = screen.encode_rows(search.vectors, rows, tile_rows, workers, pilot)
     except OutOfRange:
         advance(job.pairs)
         return job.query_rows
     # When a screen lets more than this through for a query, a finer one is quicker.
     allowance = np.inf if last else len(job.rows) / 32 + 64 * k + 2 * tuning.tile_rows
-    sweep = partial(_sweep, search, screen, segment, job.visibility, allowance, workers, advance)
+    sweep = partial(_sweep, search, screen, segment, pilot // tile_rows, job.visibility, allowance, workers, advance)
     return np.concatenate(workers.map(sweep, blocks))
 
 
@@ -127,6 +132,7 @@ def _sweep(
     search: Search,
     screen: Screen,
     segment: Segment,
+    pilot_tiles: int,
     visibility: Visibility | None,
     allowance: float,
     workers: Workers,
@@ -152,16 +158,21 @@ def _sweep(
         take(columns, positions, *block.intervals(segment, positions, columns, np.concatenate([f[2] for f in found])))
         return np.bincount(columns, minlength=len(query_rows))
 
-    # In a scattered order the floors rise early, however the corpus is sorted.
-    order = np.argsort(np.arange(1, len(segment.tiles) + 1) * _GOLDEN_RATIO % 1)
+    # The pilot's tiles come first. In a scattered order the floors rise early, however the corpus is sorted.
+    numbers = np.arange(len(segment.tiles))
+    order = np.argsort((numbers + 1) * _GOLDEN_RATIO % 1 + (numbers >= pilot_tiles))
+    depth = pilot_depth(search.ranking.k) if pilot_tiles else search.ranking.k
+    shortlist.follow(depth)
     if np.isneginf(shortlist.floors).any():
         # A few to spare, for exclusions and chunks.
-        _, cells = leading_cells(*products(order[0]), search.ranking.k * 9 // 8 + 2)
+        _, cells = leading_cells(*products(order[0]), depth * 9 // 8 + 2)
         hand_over([(order[0], *cells)], shortlist.seed)
     passed, done = np.zeros(len(query_rows)), 0
     while done < len(order) and np.less(shortlist.floors, np.inf).any():
         workers.check()
-        tiles = order[done : done + min(max(done // 4, 1), _ROUND_TILES)]
+        if done == pilot_tiles:
+            shortlist.follow(search.ranking.k)
+        tiles = order[done : pilot_tiles if done < pilot_tiles else None][: min(max(done // 4, 1), _ROUND_TILES)]
         found, size = [], 0
         for tile, cuts in zip(tiles.tolist(), block.cuts(segment, tiles, shortlist.floors), strict=True):
             found.append((tile, *cells_reaching(*products(tile), cuts)))

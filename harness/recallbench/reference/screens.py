@@ -98,7 +98,8 @@ class Screen(ABC):
     likely_error: float
 
     @abstractmethod
-    def encode_rows(self, vectors: Vectors, rows: Indices, tile_rows: int, workers: Workers) -> Segment: ...
+    def encode_rows(self, vectors: Vectors, rows: Indices, tile_rows: int, workers: Workers, pilot: int = 0) -> Segment:
+        """The rows may change places, but the first `pilot` of them stay ahead of the rest."""
 
     @abstractmethod
     def encode_queries(self, queries: Vectors) -> Block: ...
@@ -111,7 +112,7 @@ class FloatScreen(Screen):
         self.frame = frame
         self.bytes_per_row = frame.row_centre.nbytes + frame.row_centre.itemsize
 
-    def encode_rows(self, vectors: Vectors, rows: Indices, tile_rows: int, workers: Workers) -> Segment:
+    def encode_rows(self, vectors: Vectors, rows: Indices, tile_rows: int, workers: Workers, pilot: int = 0) -> Segment:
         segment = Segment(rows, tile_rows, vectors.shape[1] + 1, self.frame.precision)
 
         def encode(span: slice) -> None:
@@ -147,14 +148,16 @@ class IntegerScreen(Screen):
         digits = int(np.clip(bias_range / (2 * _ROW_LEVELS * self._carry * row_step), 1, 1 + dimension // 16))
         self.bytes_per_row = 4 * -(-(dimension + digits) // 4)  # The kernels take four columns at a time.
 
-    def encode_rows(self, vectors: Vectors, rows: Indices, tile_rows: int, workers: Workers) -> Segment:
+    def encode_rows(self, vectors: Vectors, rows: Indices, tile_rows: int, workers: Workers, pilot: int = 0) -> Segment:
         # Rows with like peaks share a tile, so that its one step suits them all.
         peaks = workers.map(
             lambda span: _peaks(self.frame.centre(vectors, rows[span])[0]), cached_spans(len(rows), vectors.shape[1])
         )
         # The leading bits of a peak are enough, and are quick to sort.
-        order = stable_order(np.concatenate(peaks).view(np.int32) >> 15)
-        segment = Segment(rows[order], tile_rows, self.bytes_per_row, np.uint8)
+        keys = np.concatenate(peaks).view(np.int32) >> 16
+        # The pilot's peaks fall and then the others' rise, so that the tile where they meet is as even as any.
+        keys[:pilot] = ~keys[:pilot]
+        segment = Segment(rows[stable_order(keys - keys.min())], tile_rows, self.bytes_per_row, np.uint8)
         workers.map(lambda tile: self._encode_tile(vectors, segment, tile), segment.tiles)
         return segment
 

@@ -87,7 +87,7 @@ class _Planner:
 
     def __init__(self, question: Question, shard: Shard) -> None:
         self._question, self._rules = question, question.rules
-        self._every_row = np.arange(len(shard.vectors))
+        self._row_count = len(shard.vectors)
         self._index = shard.index or FilterIndex(shard.attributes, len(self._rules.conditions))
         self._available_us = None if self._rules.times_us is None else available_us(shard.attributes)
 
@@ -101,12 +101,12 @@ class _Planner:
         alone = asking[~sharing]
         for number, members in groups(numbers[~sharing]):
             condition = self._rules.conditions[number]
-            rows = self._every_row if condition is None else self._index.rows(condition)
+            rows = np.arange(self._row_count) if condition is None else self._index.rows(condition)
             yield from self._timed_jobs(alone[members], rows, None)
         if sharing.any():
             # Queries with one filter stay together, so that a block evaluates it once.
             together = asking[sharing][stable_order(numbers[sharing])]
-            yield from self._timed_jobs(together, self._every_row, self._passing)
+            yield from self._timed_jobs(together, np.arange(self._row_count), self._passing)
 
     def _timed_jobs(self, query_rows: Indices, rows: Indices, passing: Visibility | None) -> Iterator[Job]:
         job = Job(query_rows, rows, passing)
@@ -132,7 +132,7 @@ class _Planner:
 
     def _passing(self, query_rows: Indices) -> Callable[[Indices], Mask]:
         """Evaluate a block's filters once, into a bit for each row and query."""
-        planes = np.zeros((-(-len(query_rows) // 8), len(self._every_row)), np.uint8)
+        planes = np.zeros((-(-len(query_rows) // 8), self._row_count), np.uint8)
         for number, columns in groups(self._rules.condition_of[query_rows]):
             condition = self._rules.conditions[number]
             passes = np.uint8(1) if condition is None else self._index.mask(condition).view(np.uint8)

@@ -1,16 +1,17 @@
 """The pairs that may still make a query's list, for one block of queries against one segment of rows.
 
 Each query has a floor, and a pair is dropped only when its upper bound is strictly below it. The floor is the k-th
-exact score already ranked, or a guess at the next one: the k-th best likely score among distinct documents. At the end
-the survivors are scored exactly. If the k-th exact score then reaches the floor, every dropped pair is strictly worse
-than k documents, and the list is right, ties included. If not, the query is scanned again by a finer screen.
+exact score already ranked, or a guess at the next one: the k-th best likely score among distinct documents, or an
+earlier one among the pilot's. At the end the survivors are scored exactly. If the k-th exact score then reaches the
+floor, every dropped pair is strictly worse than k documents, and the list is right, ties included. If not, the query is
+scanned again by a finer screen.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from recallbench.reference.arrays import Indices, Mask, Scores, cached_spans, groups, rectangles
+from recallbench.reference.arrays import Indices, Mask, Scores, cached_spans, gather, groups, rectangles
 from recallbench.reference.exact import Ranking
 from recallbench.reference.screens import Block, IntegerScreen, Screen, Segment
 from recallbench.reference.search import Search
@@ -38,13 +39,18 @@ class Shortlist:
         self._screen, self._block, self._segment = screen, block, segment
         self._held: list[_Pairs] = []
         self.floors = self._ranked_floors()
-        self._forget_leaders()
+        self._leaders = Ranking.empty(len(query_rows), 0)
+
+    def follow(self, depth: int) -> None:
+        """From now on, the last of each query's `depth` likeliest documents sets its floor. Depths may only grow."""
+        leaders, self._leaders = self._leaders, Ranking.empty(len(self._query_rows), depth)
+        self._leaders.ordinals[:, : leaders.k], self._leaders.scores[:, : leaders.k] = leaders.ordinals, leaders.scores
 
     def seed(self, columns: Indices, positions: Indices, estimates: Scores, radii: Scores) -> None:
         """Raise the floors with pairs that will be added later."""
         self.add(columns, positions, estimates, radii)
         self._held.clear()
-        self._forget_leaders()
+        self._leaders = Ranking.empty(len(self._query_rows), self._leaders.k)
 
     def add(self, columns: Indices, positions: Indices, estimates: Scores, radii: Scores) -> None:
         pairs = _Pairs(columns, positions, estimates - self._screen.likely_error * radii, estimates + radii)
@@ -94,7 +100,7 @@ class Shortlist:
         with np.errstate(all="ignore"):
             for column, members in groups(columns):
                 for span in cached_spans(len(members), queries.shape[1]):
-                    products[members[span]] = self._search.vectors.take(rows[members[span]], axis=0) @ queries[column]
+                    products[members[span]] = gather(self._search.vectors, rows[members[span]]) @ queries[column]
             estimates = products * segment.scales[positions] + segment.biases[positions]
         estimates += (centred.offsets - centred.vectors @ frame.row_centre)[columns]
         radii = frame.rounding() * centred.lengths[columns] * (segment.lengths[positions] + frame.centre_length)
@@ -103,7 +109,7 @@ class Shortlist:
         return self._reaching(pairs._replace(uppers=uppers))
 
     def _raise_floors(self, pairs: _Pairs) -> None:
-        """The leaders are each query's k likeliest documents, and the last of them sets its floor."""
+        """The leaders are each query's likeliest documents, and the last of them sets its floor."""
         leaders = self._leaders
         if self._search.chunked:
             leaders.offer(pairs.columns, self._ordinals(pairs.positions), pairs.likely)
@@ -115,9 +121,6 @@ class Shortlist:
                 scores.partition(-leaders.k)
                 leaders.scores[columns] = scores[:, : -leaders.k - 1 : -1]
         self.floors = np.maximum(self.floors, leaders.scores[:, -1])
-
-    def _forget_leaders(self) -> None:
-        self._leaders = Ranking.empty(len(self._query_rows), self._search.ranking.k)
 
     def _reaching(self, pairs: _Pairs) -> _Pairs:
         return pairs.where(pairs.uppers >= self.floors[pairs.columns])

@@ -8,12 +8,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from recallbench.reference.arrays import spans
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_REGISTER_NUMBERS = 16
+
+# glibc hands each freed scratch array back to the system, to be faulted in afresh, until it has once seen a larger one
+# freed: see M_MMAP_THRESHOLD in mallopt(3). This one is never touched, so it takes no memory.
+np.empty(2**24, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,11 @@ class Workers:
     def shares(self, count: int, size: int) -> Iterator[slice]:
         """Slices of at most `size`, of which each thread can have an equal number."""
         pieces = self.count * -(-count // (self.count * max(size, 1)))
-        return spans(count, -(-count // pieces))
+        # Products are made a whole register of columns at a time.
+        unit = _REGISTER_NUMBERS if count // pieces >= 8 * _REGISTER_NUMBERS else 1
+        units = -(-count // unit)
+        in_units = spans(units, min(-(-units // pieces), max(size // unit, 1)))
+        return (slice(span.start * unit, span.stop * unit) for span in in_units)
 
     def alone(self) -> Self:
         """For work that is already on one of these threads."""
