@@ -48,9 +48,10 @@ def test_rows_counts_and_masks_are_those_of_a_scan(distinct, expected_filters):
         tree = parse_filter(shape.format(*(random_test(rng, distinct) for _ in range(3))), table.schema)
         passes, some = evaluate(tree, table), rng.integers(0, 2_000, rng.choice([0, 20, 3_000]))
         assert index.rows(tree).tolist() == np.flatnonzero(passes).tolist()
-        assert index.count(tree) == passes.sum()
-        assert (index.mask(tree) == passes).all()
-        assert (index.mask(tree, some) == passes[some]).all()
+        for _ in ("before the count", "after it"):
+            assert (index.mask(tree) == passes).all()
+            assert (index.mask(tree, some) == passes[some]).all()
+            assert index.count(tree) == passes.sum()
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,20 @@ def test_empty_reversed_and_extreme_ranges_are_those_of_a_scan(values, bounds):
         passes = evaluate(tree, table)
         assert (index.rows(tree).tolist(), index.count(tree)) == (np.flatnonzero(passes).tolist(), passes.sum())
         assert (index.mask(tree, rows) == passes[rows]).all()
+
+
+@pytest.mark.parametrize("lowest", [-(2**63), -3, 2**63 - 5_000])
+@pytest.mark.parametrize("spread", [1, 255, 256, 4_095, 4_096, 5_000])
+def test_integers_with_no_nulls_and_with_gaps_give_the_rows_of_a_scan(lowest, spread):
+    offsets = np.append(np.random.default_rng(spread).integers(0, spread, 9_000) // 2 * 2, [spread - 1, 0])
+    table = pa.table({"x": lowest + offsets})
+    index = FilterIndex(table, 1_000)
+    for offset, symbol in product([0, 1, spread // 2, spread - 1], ["=", "<>", "<", "<=", ">", ">="]):
+        tree = parse_filter(f"x {symbol} {lowest + offset}", table.schema)
+        passes = evaluate(tree, table)
+        assert index.count(tree) == passes.sum()
+        assert np.array_equal(index.rows(tree), np.flatnonzero(passes))
+        assert np.array_equal(index.mask(tree), passes)
 
 
 def test_a_value_that_is_listed_twice_counts_its_rows_once():

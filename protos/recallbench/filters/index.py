@@ -2,9 +2,10 @@
 
 import functools
 import threading
+from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,10 @@ _SCANS_BEFORE_SORTING = 32
 _SELECTIVE_SHARE = 1 / 64
 # Each range of ranks is a pass over the column. With more, Arrow's hash table is quicker.
 _MOST_RANGES = 16
+# Arrow sorts whole numbers that lie this close together by counting them, in half the time of NumPy's radix sort.
+_COUNTED_VALUES = 4096
+# On so few rows, looking a filter up costs more than scanning for it, and a bit for each row takes little room.
+_SMALL_TABLE_ROWS = 2**13
 
 
 class _Postings:
@@ -39,15 +44,15 @@ class _Postings:
             owners = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
         if pa.types.is_timestamp(column.type):
             column = column.cast(pa.timestamp("us", "UTC")).cast(pa.int64())
-        encoded = column.combine_chunks().dictionary_encode()
-        order, count = pc.sort_indices(encoded.dictionary).to_numpy(), len(encoded.dictionary)
-        self._values = encoded.dictionary.take(order).to_numpy(zero_copy_only=False)
-        # Nulls rank last, where no test reaches them.
-        rank_of = np.full(count + 1, count, np.min_scalar_type(count))
-        rank_of[order] = np.arange(count)
-        ranks = pc.take(rank_of, encoded.indices.fill_null(count)).to_numpy()
-        rows = np.argsort(ranks, kind="stable")
-        self.starts = np.searchsorted(ranks, np.arange(count + 1, dtype=ranks.dtype), sorter=rows)
+        self._values, ranks = _ranked(column)
+        count = len(self._values)
+        # Python searches a view many times as quickly as NumPy can be called.
+        self._searched: Any = self._values if self._values.dtype == object else self._values.data
+        if count < _COUNTED_VALUES:
+            rows = pc.sort_indices(pa.array(ranks)).to_numpy().view(np.int64)
+        else:
+            rows = np.argsort(ranks, kind="stable")
+        self.starts = np.searchsorted(ranks, np.arange(count + 1, dtype=ranks.dtype), sorter=rows).data
         self.rows: Rows = rows if owners is None else owners[rows]
         # A row that holds a list has no one rank.
         self.ranks: NDArray[np.unsignedinteger] | None = ranks if owners is None else None
@@ -56,22 +61,41 @@ class _Postings:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self._values, self.rows, self.starts, self.ranks) if array is not None)
 
-    def ranges(self, operator: int, constants: Sequence[object]) -> list[tuple[int, int]]:
+    def ranges(self, operator: int, constants: Sequence[Any]) -> list[tuple[int, int]]:
         """The ranks that pass a test, from the first of each range to one past its last."""
-        wanted = np.array(constants, dtype=object if self._values.dtype == object else None)
-        firsts, ends = (self._values.searchsorted(wanted, side).tolist() for side in ("left", "right"))
+        equal = [(bisect_left(self._searched, each), bisect_right(self._searched, each)) for each in constants]
+        first, end = equal[0]
         match operator:
             case filter_pb2.OPERATOR_EQUAL:
-                return list(zip(firsts, ends, strict=True))
+                return equal
             case filter_pb2.OPERATOR_LESS:
-                return [(0, firsts[0])]
+                return [(0, first)]
             case filter_pb2.OPERATOR_LESS_OR_EQUAL:
-                return [(0, ends[0])]
+                return [(0, end)]
             case filter_pb2.OPERATOR_GREATER:
-                return [(ends[0], len(self._values))]
+                return [(end, len(self._values))]
             case filter_pb2.OPERATOR_GREATER_OR_EQUAL:
-                return [(firsts[0], len(self._values))]
-        return [(0, firsts[0]), (ends[0], len(self._values))]
+                return [(first, len(self._values))]
+        return [(0, first), (end, len(self._values))]
+
+
+def _ranked(column: pa.ChunkedArray) -> tuple[NDArray[Any], NDArray[np.unsignedinteger]]:
+    """Ascending values that include the column's, and each row's place among them.
+
+    Nulls rank last, where no test reaches them.
+    """
+    if column.type == pa.int64() and len(column) and not column.null_count:
+        numbers = column.to_numpy()
+        lowest = int(numbers.min())
+        if (count := int(numbers.max()) - lowest + 1) < _COUNTED_VALUES:
+            ranks = np.empty(len(numbers), np.min_scalar_type(count))
+            return lowest + np.arange(count), np.subtract(numbers, lowest, out=ranks, casting="unsafe")
+    encoded = column.combine_chunks().dictionary_encode()
+    order, count = pc.sort_indices(encoded.dictionary).to_numpy(), len(encoded.dictionary)
+    rank_of = np.full(count + 1, count, np.min_scalar_type(count))
+    rank_of[order] = np.arange(count)
+    values = encoded.dictionary.take(order).to_numpy(zero_copy_only=False)
+    return values, pc.take(rank_of, encoded.indices.fill_null(count)).to_numpy()
 
 
 class _Plan(NamedTuple):
@@ -94,6 +118,30 @@ class _Plan(NamedTuple):
         return None if self.postings is None else self.postings.ranks
 
 
+class _Cache:
+    """The arrays that were used last, up to a total size. Threads may share it, so they become read-only."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._arrays: OrderedDict[bytes, NDArray[Any]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> NDArray[Any] | None:
+        with self._lock:
+            if key in self._arrays:
+                self._arrays.move_to_end(key)
+            return self._arrays.get(key)
+
+    def put(self, key: bytes, array: NDArray[Any]) -> None:
+        array.flags.writeable = False
+        with self._lock:
+            if self._arrays.setdefault(key, array) is array:
+                self.nbytes += len(key) + array.nbytes + _ENTRY_BYTES
+            while self.nbytes > _CACHE_BYTES and len(self._arrays) > 1:
+                old_key, old_array = self._arrays.popitem(last=False)
+                self.nbytes -= len(old_key) + old_array.nbytes + _ENTRY_BYTES
+
+
 class FilterIndex:
     """Answers many filters on one table. Threads may share it."""
 
@@ -103,45 +151,42 @@ class FilterIndex:
         self._scans_before_sorting = 0 if expected_filters >= 2 * _SCANS_BEFORE_SORTING else _SCANS_BEFORE_SORTING
         self._postings: dict[str, _Postings] = {}
         self._scans: Counter[str] = Counter()
-        self._cache: OrderedDict[bytes, Rows] = OrderedDict()
-        self._cached_bytes = 0
-        self._lock = threading.Lock()
+        self._rows, self._bits = _Cache(), _Cache()
 
     @property
     def nbytes(self) -> int:
         """Memory held beyond the table."""
-        return self._cached_bytes + sum(postings.nbytes for postings in list(self._postings.values()))
+        return self._rows.nbytes + self._bits.nbytes + sum(each.nbytes for each in list(self._postings.values()))
 
     def rows(self, filter: Filter) -> Rows:
         """The rows that pass, in order. The array is shared with later calls, and read-only."""
         key = filter.SerializeToString()
-        with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                return self._cache[key]
+        if (rows := self._rows.get(key)) is not None:
+            return rows
         plan = self._plan(filter)
         rows = self._selected(plan)
         if rows is None:
             rows = np.flatnonzero(self._passes(plan, None))
-        rows.flags.writeable = False
-        with self._lock:
-            if self._cache.setdefault(key, rows) is rows:
-                self._cached_bytes += len(key) + rows.nbytes + _ENTRY_BYTES
-            while self._cached_bytes > _CACHE_BYTES and len(self._cache) > 1:
-                old_key, old_rows = self._cache.popitem(last=False)
-                self._cached_bytes -= len(old_key) + old_rows.nbytes + _ENTRY_BYTES
+        self._rows.put(key, rows)
         return rows
 
     def count(self, filter: Filter) -> int:
-        """How many rows pass. Not cached."""
+        """How many rows pass. If that takes a scan of a small table, its mask is kept."""
         plan = self._plan(filter)
         if plan.ranks is not None and len(set(plan.ranges)) == len(plan.ranges):
             return _count(plan.candidates)
-        rows = self._selected(plan)
-        return int(np.count_nonzero(self._passes(plan, None))) if rows is None else len(rows)
+        if (rows := self._selected(plan)) is not None:
+            return len(rows)
+        passes = self._passes(plan, None)
+        if len(passes) <= _SMALL_TABLE_ROWS:
+            self._bits.put(filter.SerializeToString(), np.packbits(passes))
+        return int(np.count_nonzero(passes))
 
     def mask(self, filter: Filter, rows: Rows | None = None) -> Mask:
-        """Whether each of `rows` passes, by default each row of the table. Not cached."""
+        """Whether each of `rows` passes, by default each row of the table."""
+        if self._bits.nbytes and (bits := self._bits.get(filter.SerializeToString())) is not None:
+            passes = np.unpackbits(bits, count=len(self._table)).view(np.bool_)
+            return passes if rows is None else passes[rows]
         if rows is not None and len(rows) < len(self._table):
             return self._passes(self._plan(filter, scanning=False), rows)
         plan = self._plan(filter)
@@ -181,8 +226,9 @@ class FilterIndex:
         share = _SELECTIVE_SHARE * (1 if all(part.ranks is not None for part in plan.parts or [plan]) else 4)
         if plan.candidates is None or _count(plan.candidates) > len(self._table) * share:
             return None
+        if plan.ranks is not None and len(plan.ranges) == 1 and plan.ranges[0][1] - plan.ranges[0][0] <= 1:
+            return plan.candidates[0]  # The rows of one value are in order already.
         rows = plan.candidates[0] if len(plan.candidates) == 1 else np.concatenate(plan.candidates)
-        # The rows of one value are in order already.
         if (rows[1:] <= rows[:-1]).any():
             rows = np.sort(rows)
             rows = rows[np.diff(rows, prepend=-1) > 0]
