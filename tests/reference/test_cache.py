@@ -89,13 +89,21 @@ def test_two_at_once_compute_it_once(dataset, scanned, monkeypatch):
     assert len(scanned) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:900], lambda data: data[:900] + b"junk" + data[904:]])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:900],
+        lambda data: data[:900] + b"junk" + data[904:],
+        lambda data: data.replace(b"'<i8'", b"'<i1'", 1),
+    ],
+    ids=["cut short", "in an array", "in a header"],
+)
 def test_a_damaged_file_is_computed_again(dataset, damage):
     queries = dataset.queries("all")
-    first = exact_reference(dataset, queries, 5)
+    first = exact_reference(dataset, queries, 100)
     path = CacheEntry(dataset, queries).folder / "reference.npz"
     path.write_bytes(damage(path.read_bytes()))
-    assert_same_bytes(exact_reference(dataset, queries, 5), (first.ordinals, first.scores))
+    assert_same_bytes(exact_reference(dataset, queries, 100), (first.ordinals, first.scores))
 
 
 def test_a_killed_command_resumes_after_its_last_shard(dataset, scanned):

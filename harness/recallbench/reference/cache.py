@@ -33,7 +33,7 @@ class Reference:
     populations: Indices
 
     def select(self, query_rows: Indices | slice, k: int) -> "Reference":
-        lists = self.ordinals[query_rows, :k].copy(), self.scores[query_rows, :k].copy()
+        lists = np.ascontiguousarray(self.ordinals[query_rows, :k]), np.ascontiguousarray(self.scores[query_rows, :k])
         return Reference(*lists, self.populations[query_rows])
 
 
@@ -96,10 +96,12 @@ def _read(path: Path, *names: str) -> dict[str, NDArray[Any]] | None:
     """The arrays, or None if the file is absent or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                return None
-        with np.load(path) as arrays:
-            return {name: arrays[name] for name in names}
+            arrays = {}
+            for name in names:
+                with archive.open(f"{name}.npy") as member:
+                    arrays[name] = np.lib.format.read_array(member)
+                    member.read()  # The checksum is tested at the end, which a damaged header may stop short of.
+            return arrays
     except Exception:  # Damage to an archive's directory can raise nearly anything.
         return None
 

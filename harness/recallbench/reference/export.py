@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recallbench.base.files import staged_file
+from recallbench.base.files import staged_new_file
 from recallbench.data import Dataset, Queries
 from recallbench.reference.arrays import spans
 from recallbench.reference.cache import Reference
@@ -22,7 +22,7 @@ def export_reference(dataset: Dataset, queries: Queries, reference: Reference, p
     ids = dataset.documents.ids
     columns = {"query_id": queries.table["id"].type, "ids": pa.list_(ids.type), "scores": pa.list_(pa.float64())}
     schema = pa.schema(columns, metadata={"metric": dataset.metric})
-    with staged_file(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
+    with staged_new_file(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
         for span in spans(len(queries), _SLOTS_AT_ONCE // reference.ordinals.shape[1]):
             filled = reference.ordinals[span] >= 0
             offsets = pa.array(np.append(0, np.cumsum(filled.sum(axis=1))), pa.int32())

@@ -49,7 +49,8 @@ class _Postings:
         # Python searches a view many times as quickly as NumPy can be called.
         self._searched: Any = self._values if self._values.dtype == object else self._values.data
         if count < _COUNTED_VALUES:
-            rows = pc.sort_indices(pa.array(ranks)).to_numpy().view(np.int64)
+            # Arrow's own pool would claim fresh huge pages, which can take longer than the sort.
+            rows = pc.sort_indices(pa.array(ranks), memory_pool=pa.system_memory_pool()).to_numpy().view(np.int64)
         else:
             rows = np.argsort(ranks, kind="stable")
         self.starts = np.searchsorted(ranks, np.arange(count + 1, dtype=ranks.dtype), sorter=rows).data
