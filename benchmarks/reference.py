@@ -3,7 +3,8 @@
 Each side of each row runs in a fresh process, on the same threads. Ours is timed through `exact_reference` with an
 empty cache, filters and all. FAISS's index and normalised vectors are made beforehand. In a filtered row neither side
 pays for opening the corpus, and both start from the tenant column on disk. Such a row also gives FAISS's time for
-`search` alone, and the time that NumPy takes only to gather and multiply the rows, which limits any scan built on it.
+`search` alone, the time that NumPy takes only to gather and multiply the rows, which limits any scan built on it, and
+the time to read as many rows in order, which limits any scan at all.
 """
 
 import argparse
@@ -47,8 +48,8 @@ SHORT_S, SHORT_REPEATS = 2.0, 5
 
 class Timed(NamedTuple):
     seconds: float
-    # The part of that which is not making selectors.
-    search_seconds: float
+    # For FAISS, the part of that which is not making selectors. For the floor, the time only to read.
+    inner_seconds: float
     ids: np.ndarray
     peak_bytes: int = 0
 
@@ -121,6 +122,10 @@ def share_out(work: Callable[..., object], items: list, threads: int) -> None:
 def time_floor(dataset: Dataset, queries: Queries, k: int, kind: str, threads: int) -> Timed:
     """From ready lists of rows and a corpus in memory to float32 products, with nothing selected or ranked."""
     vectors, groups = np.array(dataset.vectors), populations(dataset, queries, kind)
+    passing = vectors[: sum(len(rows) for _, rows in groups)]
+    started = time.perf_counter()
+    share_out(np.max, [(part,) for part in np.array_split(passing, threads)], threads)
+    reading_seconds = time.perf_counter() - started
     if len(groups) == 1:
         groups = [(members, groups[0][1]) for members in np.array_split(groups[0][0], 6 * threads)]
 
@@ -131,7 +136,7 @@ def time_floor(dataset: Dataset, queries: Queries, k: int, kind: str, threads: i
         started = time.perf_counter()
         share_out(multiply, groups, threads)
         seconds = time.perf_counter() - started
-    return Timed(seconds, seconds, np.empty(0))
+    return Timed(seconds, reading_seconds, np.empty(0))
 
 
 def time_faiss(dataset: Dataset, queries: Queries, k: int, kind: str, threads: int, selector: str) -> Timed:
@@ -183,7 +188,7 @@ def run_side(side: str, folder: Path, row: str, threads: int, out: Path) -> None
     else:
         timed = time_floor(*arguments) if side == "floor" else time_faiss(*arguments, side)
     np.save(out, timed.ids)
-    print(json.dumps([timed.seconds, timed.search_seconds, timed.peak_bytes]))
+    print(json.dumps([timed.seconds, timed.inner_seconds, timed.peak_bytes]))
 
 
 def watch_memory() -> Callable[[], int]:
@@ -216,8 +221,8 @@ def measure(side: str, folder: Path, row: str, threads: int) -> Timed:
         }
         command = [sys.executable, "-m", "benchmarks.reference", "--side", side, folder, row, str(threads), out]
         printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
-        seconds, search_seconds, peak_bytes = json.loads(printed)
-        return Timed(seconds, search_seconds, np.load(out), peak_bytes)
+        seconds, inner_seconds, peak_bytes = json.loads(printed)
+        return Timed(seconds, inner_seconds, np.load(out), peak_bytes)
 
 
 def warm(folder: Path) -> None:
@@ -241,7 +246,8 @@ def compare(row: str, folder: Path, threads: int) -> bool:
         peer = median[side]
         shared = np.mean([np.isin(mine, other).mean() for mine, other in zip(ours.ids, peer.ids, strict=True)])
         times = f"{ours.seconds:.2f} s | {peer.seconds:.2f} s ({side}) | {peer.seconds / ours.seconds:.2f}x"
-        parts = f"{peer.search_seconds:.2f} s | {median['floor'].seconds:.2f} s" if row in FILTER_ROWS else "|"
+        floor = median.get("floor")
+        parts = f"{peer.inner_seconds:.2f} s | {floor.seconds:.2f} s | {floor.inner_seconds:.3f} s" if floor else "| |"
         print(f"| {row} | {times} | {parts} | {shared:.4%} | {ours.peak_bytes / 1e9:.2f} GB |", flush=True)
         # Float32 and the order of ties account for a few ids.
         agree &= bool(shared >= 0.99)
@@ -251,7 +257,7 @@ def compare(row: str, folder: Path, threads: int) -> bool:
 def scale(small: Path, large: Path, threads: int) -> None:
     base, ours = measure("ours", small, "1Mx128:l2:10", threads), measure("ours", large, "10Mx128:l2:10", threads)
     growth = f"{ours.seconds:.2f} s, {ours.seconds / base.seconds:.1f}x 1M's {base.seconds:.2f} s"
-    print(f"| 10Mx128:l2:10 | {growth} | | | | | | {ours.peak_bytes / 1e9:.2f} GB |", flush=True)
+    print(f"| 10Mx128:l2:10 | {growth} | | | | | | | {ours.peak_bytes / 1e9:.2f} GB |", flush=True)
 
 
 def main() -> None:
@@ -270,8 +276,8 @@ def main() -> None:
     folders = {row: [prepare(name, options.words) for name in needed] for row, needed in names.items()}
     if options.prepare:
         return
-    header = "| Data:metric:k | recallbench | FAISS | Speed-up | Its search | NumPy's floor | Same ids | Our peak RSS |"
-    print(f"{header}\n{'|---' * 8}|")
+    header = "| Row | recallbench | FAISS | Speed-up | Its search | NumPy's floor | Reading | Same ids | Our peak RSS |"
+    print(f"{header}\n{'|---' * 9}|")
     differing = []
     for row, needed in folders.items():
         if row == "scale":
