@@ -106,9 +106,9 @@ def test_a_frozen_server_loses_a_fifth_of_its_requests_and_the_generator_is_not_
         freezer = threading.Thread(target=freeze)
         freezer.start()
         try:
-            # After a thaw gRPC takes 0.15 ms to discard each cancelled call, and live calls expire meanwhile. So the
-            # rate is low, and it is constant so that chance puts no more requests in a freeze than its share.
-            load = {"rate": 125, "arrivals": "constant", "duration": "8s"}
+            # Constant, so that chance puts no more requests in a freeze than its share. After a thaw gRPC takes
+            # 0.15 ms to discard each cancelled call, and the live calls that expire meanwhile add about 2%.
+            load = {"rate": 500, "arrivals": "constant", "duration": "8s"}
             scores = measure(small, target=adapter.address, deadline="100ms", **load)
         finally:
             done.set()
@@ -121,7 +121,7 @@ def test_a_frozen_server_loses_a_fifth_of_its_requests_and_the_generator_is_not_
     # A stall of the whole machine adds timeouts of its own, and makes the generator late for them.
     late = np.count_nonzero(scores.timing.lateness > 10)
     assert 0.16 * len(log) < scores.requests.timeout < 0.24 * len(log) + late
-    assert scores.requests.scheduled == pytest.approx(125 * 8, rel=0.05)
+    assert scores.requests.scheduled == pytest.approx(500 * 8, rel=0.05)
     assert scores.measures["ann_recall@10"].value == pytest.approx(scores.requests.ok / scores.requests.scheduled)
     assert scores.unloaded_measures["ann_recall@10"].value == 1
     assert scores.timing.latency_ms["p90"].value is None
