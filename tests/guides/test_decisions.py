@@ -66,7 +66,8 @@ def test_the_smallest_width_that_holds_the_vectors_is_chosen():
     record = follow_json(dims)
     assert (record["selected"]["dim"], record["selected"]["storage"]) == (128, "int8")
     assert record["confirmation"]["confirmed"]
-    assert Dataset.open("runs/dims/datasets/pca-128-int8").dimension == 128
+    # The clicks are the vectors' own neighbours, which centring can only disturb.
+    assert Dataset.open("runs/dims/datasets/svd-128-int8").dimension == 128
 
 
 def test_the_adapter_fits_in_40_lines_passes_its_checks_and_finds_what_it_scans():
