@@ -174,3 +174,14 @@ def test_the_json_has_the_documented_keys(tmp_path):
         assert set(keys.split()) <= set(document[section]), section
     assert (document["valid"], document["problems"]) == (True, [])
     assert {figure["value"] for figure in document["latency_ms"].values()} == {None}
+
+
+@pytest.mark.parametrize(
+    ("mix", "columns", "low"),
+    [("shuffled", {}, 0.93), ("weighted", {}, 0.87), ("shuffled", {"group": ["a", *map(str, range(49)), "a"]}, 0.87)],
+)
+def test_a_query_asked_twice_widens_the_interval_unless_chance_chose_it(tmp_path, mix, columns, low):
+    dataset = line_dataset(tmp_path, queries=51, query_columns=columns)
+    log = [request(query, list(range(10))) for query in [*range(51), 7]]
+    scores = score_run(make_run(tmp_path, dataset, log, load=Load(rate=1000, duration_s=0.052, mix=mix)))
+    assert round(scores.measures["ann_recall@10"].low, 2) == low

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recallbench.stats import Units, bounded_mean, unit_numbers, units_needed
-from recallbench.stats.betting import _peak
+from recallbench.stats.betting import _in_blocks, _peak
 
 TRIALS = 400
 
@@ -56,6 +56,36 @@ def test_it_covers_when_weights_go_with_values(heavy_recall):
         return Units(1.0 * (rng.random(500) < np.where(heavy, heavy_recall, 0.9)), np.where(heavy, 19.0, 1.0))
 
     assert coverage(draw, (heavy_recall + 0.9) / 2) >= 0.94
+
+
+@pytest.mark.parametrize(("count", "twice"), [(50, 1), (1000, 10), (1000, 500)])
+@pytest.mark.parametrize("failing", [0.005, 0.08])
+def test_it_covers_when_chance_has_some_queries_asked_twice(count, twice, failing):
+    def draw(rng):
+        return Units(1.0 * (rng.random(count) >= failing), 1.0 + (rng.permutation(count) < twice), True)
+
+    assert coverage(draw, 1 - failing) >= 0.94
+
+
+@pytest.mark.parametrize("recall", [1, 0.99])
+def test_a_few_repeats_by_chance_hardly_widen_it(recall):
+    values, weights = np.random.default_rng(6).binomial(10, recall, 1000) / 10, np.resize([2.0] + [1] * 99, 1000)
+    once, by_chance, by_design = (
+        (estimate := bounded_mean(units)).high - estimate.low
+        for units in (plain(values), Units(values, weights, True), Units(values, weights))
+    )
+    assert by_chance == pytest.approx(once, rel=0.02)
+    assert by_design > 1.4 * once
+
+
+def test_weights_that_may_go_with_values_need_the_wider_interval():
+    def draw(rng, by_chance):
+        heavy = rng.permutation(1000) < 10
+        return Units(1.0 - (heavy & (rng.random(1000) < 0.22)), 1.0 + heavy, by_chance)
+
+    truth = 1 - 0.22 * 20 / 1010
+    assert coverage(lambda rng: draw(rng, False), truth) >= 0.94
+    assert coverage(lambda rng: draw(rng, True), truth) < 0.94
 
 
 def test_it_is_at_most_a_third_as_wide_as_hoeffdings():
@@ -119,8 +149,8 @@ def test_nothing_gives_no_number():
     assert bounded_mean(Units.of(np.array([np.nan, 1]), np.array([1.0, 0]), np.arange(2))).value is None
 
 
-@pytest.mark.parametrize("count", [4_096, 9_001])
+@pytest.mark.parametrize("count", [1, 100, 4_096, 9_001])
 @pytest.mark.parametrize("drift", [-1, -0.01, 0, 0.01, 1])
-def test_the_peak_of_a_long_game_is_its_highest_running_total(count, drift):
-    for steps in np.random.default_rng(count).standard_t(3, (20, count)) + drift:
-        assert _peak(steps) == pytest.approx(np.cumsum(steps).max(), abs=1e-8)
+def test_the_peak_of_a_game_is_its_highest_running_total(count, drift):
+    for steps in np.random.default_rng(count).standard_t(3, (20, count)).clip(-3, 3) + drift:
+        assert _peak(_in_blocks(np.expm1(steps))) == pytest.approx(np.cumsum(steps).max(), abs=1e-8)

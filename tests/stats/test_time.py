@@ -75,6 +75,20 @@ def test_bursty_timeouts_are_covered_only_once_widened(bursts, share):
     assert with_time >= 0.94
 
 
+@pytest.mark.parametrize("share", [0.03, 0.3, 1])
+def test_a_service_that_fails_only_in_its_last_part_of_a_pass_is_covered(share):
+    """The queries that are asked twice are then the worst, though chance chose them."""
+    rng, covered = np.random.default_rng(3), []
+    for _ in range(TRIALS):
+        queries = np.concatenate([rng.permutation(1000), rng.permutation(1000)[:100]])
+        lost = 1.0 * ((np.arange(1100) >= 1000) & (rng.random(1100) < share))
+        requests = np.bincount(queries).astype(float)
+        plain = bounded_mean(Units(1 - np.bincount(queries, lost) / requests, requests, True))
+        wide = widened(plain, time_reach(by_block(-lost), np.full((1, BLOCKS), 110)))
+        covered.append(wide.low <= 1 - share / 11 <= wide.high)
+    assert np.mean(covered) >= 0.94
+
+
 @pytest.mark.parametrize(("bursts", "share"), [(5, 0.2), (10, 0.02), (40, 0.05)])
 def test_the_share_of_failures_is_covered(bursts, share):
     rng = np.random.default_rng(2)

@@ -31,7 +31,8 @@ def read_results(path: Paths, columns: Mapping[str, str] | None = None) -> pa.Ta
     rows.require("ids")
     if repeat := first_repeat(pa.table({"query_id": query_ids})):
         raise rows.error(repeat[1], f"query {query_ids[repeat[1]].as_py()!r} was answered at {rows.at(repeat[0])} too.")
-    results = {"query_id": query_ids, "ids": _lists(rows, "ids").fill_null([])}
+    ids = _lists(rows, "ids")
+    results = {"query_id": query_ids, "ids": ids.fill_null([]) if ids.null_count else ids}
     if "versions" in rows.names:
         results["versions"] = _versions(rows, results["ids"])
     if "status" in rows.names:
@@ -47,12 +48,12 @@ def _statuses(rows: Gathered) -> pa.ChunkedArray:
     return statuses
 
 
-def _lists(rows: Gathered, name: str) -> pa.ListArray:
-    return whole(pa.chunked_array([lists for lists, _ in list_pieces(rows, name)]))
+def _lists(rows: Gathered, name: str) -> pa.ChunkedArray:
+    return pa.chunked_array([lists for lists, _ in list_pieces(rows, name)])
 
 
-def _versions(rows: Gathered, ids: pa.ListArray) -> pa.ListArray:
-    lists = _lists(rows, "versions")
+def _versions(rows: Gathered, ids: pa.ChunkedArray) -> pa.ListArray:
+    lists = whole(_lists(rows, "versions"))
     versions = ids_as(lists.flatten(), pa.int64())
     if (item := first(versions.is_null())) is not None:
         raise rows.error(pc.list_parent_indices(lists)[item].as_py(), "versions must be whole numbers.")

@@ -64,9 +64,11 @@ def account_for(run: Run) -> dict[Phase, list[Account]]:
 
 
 def _count(name: str, phase: Phase, number: int, trial: Trial, load: Load, deadline_s: float) -> Account:
-    pieces, last_due_s = [np.empty(0, np.int64)], 0.0
+    pieces, last_due_s = [np.empty(0, np.int32)], 0.0
     for batch in trial.batches(["request_id", "due_ns"]):
-        pieces.append(batch["request_id"].to_numpy())
+        numbers = batch["request_id"].to_numpy()
+        # Nearly always they fit in half the memory.
+        pieces.append(narrow if np.array_equal(narrow := numbers.astype(np.int32), numbers) else numbers)
         last_due_s = max(last_due_s, int(batch["due_ns"].to_numpy().max(initial=0)) / 1e9)
     ids = np.concatenate(pieces)
     # They are nearly in order, which a merge sort makes use of.

@@ -1,7 +1,7 @@
 """The one scorer: a batch of the request log in, each request's values and faults out."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from recallbench.loadgen import Outcome
 from recallbench.reference import Eligibility, exact_reference, pair_scores, tie_tolerances
 from recallbench.scoring.batches import batch_rows
 from recallbench.scoring.faults import CheckedSlots, FaultTest, check_slots
-from recallbench.scoring.index_quality import ExactLists
+from recallbench.scoring.index_quality import ExactLists, Ranks
 from recallbench.scoring.lookup import OrdinalFinder
 from recallbench.scoring.measures import Measure, choose_measures
 from recallbench.scoring.slots import Ints, Mask, Slots, count_by_row, read_slots
@@ -25,7 +25,7 @@ from recallbench.stats import Floats
 
 
 @dataclass(frozen=True, eq=False)
-class ScoredAnswers:
+class AnswerValues:
     """Arrays have an element for each request."""
 
     queries: Ints
@@ -34,10 +34,16 @@ class ScoredAnswers:
     values: Mapping[str, Floats]
     # How many slots have each fault; for `short`, how many are missing. A fault that was not checked is left out.
     faults: Mapping[str, Ints]
+    # How many slots are filled.
+    lengths: Ints
+    # The length of each request's exact list, where writes make it differ between requests for one query.
+    expected: Ints | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredAnswers(AnswerValues):
     slots: Slots
     checked: CheckedSlots
-    # The length of each request's exact list, where writes make it differ between requests for one query.
-    expected: Ints | None = None
 
 
 class Scorer(Protocol):
@@ -109,7 +115,7 @@ class AnswerScorer:
             values |= self._judgments.values(self._task_measures, queries, slots.keys, checked.valid, slots.lengths)
         missing = np.maximum(np.minimum(self._exact.populations[queries], self.k) - slots.lengths, 0) * answered
         faults = fault_counts(checked) | {"deleted": np.zeros_like(missing), "short": missing}
-        return ScoredAnswers(queries, outcomes, values, faults, slots, checked)
+        return ScoredAnswers(queries, outcomes, values, faults, slots.lengths, slots, checked)
 
     def exact_values(self) -> dict[str, Floats]:
         """The task measures of each query's exact list."""
@@ -122,7 +128,7 @@ class AnswerScorer:
             parts.append(self._judgments.values(self._task_measures, queries, ordinals, filled, count_by_row(filled)))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def _fault_tests(self, queries: Ints, slots: Slots, ranks: Ints) -> dict[str, FaultTest]:
+    def _fault_tests(self, queries: Ints, slots: Slots, ranks: Ranks) -> dict[str, FaultTest]:
         def ineligible(valid: Mask) -> Mask:
             found = np.zeros(valid.shape, np.bool_)
             if (restricted := self._restricted[queries]).any():
@@ -155,7 +161,7 @@ def _expected_judgments(table: pa.Table, dataset: Dataset, queries: Queries, eli
     absent = np.flatnonzero(ordinals < 0)
     expected[absent] = ~_excluded(queries, rows[absent], table["doc_id"].take(absent))
     ordinals, grades = ordinals[expected], table["grade"].to_numpy()[expected]
-    return Judgments(len(queries), rows[expected], ordinals, grades, ordinals >= 0)
+    return Judgments(len(queries), rows[expected], ordinals, grades)
 
 
 def _excluded(queries: Queries, rows: Ints, ids: pa.ChunkedArray) -> Mask:

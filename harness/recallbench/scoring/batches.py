@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 T = TypeVar("T")
 
 # Enough that threads seldom queue for the GIL, and few enough to stay near the cache.
 _SLOTS_AT_ONCE = 2**19
-_MOST_ROWS = 2**15
+_MOST_ROWS = 2**16
 # Beyond this, the one thread that adds up the results cannot keep up.
 _MOST_THREADS = 4
+# glibc's malloc keeps free memory for reuse up to twice the largest block yet freed, if that is under 32 MiB.
+_KEPT_BLOCK_BYTES = 31 * 2**20
 
 
 def batch_rows(k: int) -> int:
@@ -39,6 +42,8 @@ def in_threads(
     work: Callable[[pa.RecordBatch], T], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[tuple[pa.RecordBatch, T]]:
     """Each batch with its result, in order, so that sums do not depend on timing. Only a few are held at once."""
+    # Without this block, which is never touched, each batch's arrays can go back to the system and be faulted in again.
+    np.empty(_KEPT_BLOCK_BYTES, np.uint8)
     threads = min(_MOST_THREADS, os.cpu_count() or 1)
     started: deque[tuple[pa.RecordBatch, Future[T]]] = deque()
     with ThreadPoolExecutor(threads) as pool:

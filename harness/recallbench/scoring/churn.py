@@ -187,7 +187,15 @@ class _TrialScorer:
         expected = np.minimum(lists.populations, k)
         faults = fault_counts(checked) | {"short": np.maximum(expected - slots.lengths, 0) * answered}
         scored = MomentAnswers(
-            queries, outcomes, values, faults, slots, checked, expected, exact=lists.revisions[:, :k]
+            queries,
+            outcomes,
+            values,
+            faults,
+            slots.lengths,
+            slots,
+            checked,
+            expected=expected,
+            exact=lists.revisions[:, :k],
         )
         with run.evidence.lock:
             if self._counts:

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from recallbench.scoring.id_keys import short_hashes
+from recallbench.scoring.matching import earlier_equals, padding_hashes
 from recallbench.scoring.slots import Ints, Mask, Slots
 
 SLOT_FAULTS = ("unknown", "deleted", "stale", "ineligible", "duplicate")
 FAULTS = (*SLOT_FAULTS, "short")
+# Up to this width, comparing every pair of columns is quicker than sorting each row.
+_NARROW = 20
 
 # Given the slots that are still valid, says which slots have one fault.
 FaultTest = Callable[[Mask], Mask]
@@ -35,28 +38,27 @@ def check_slots(slots: Slots, tests: Mapping[str, FaultTest]) -> CheckedSlots:
 
 def _repeated(keys: Ints, valid: Mask) -> Mask:
     """Valid slots whose document is in an earlier valid slot."""
-    width = keys.shape[1]
-    # Sorting the low halves of the keys is quick, and clears nearly every answer.
-    low_halves = keys.astype(np.int32)
-    if not valid.all():
-        low_halves = np.where(valid, low_halves, -1 - np.arange(width, dtype=np.int32))
     repeated = np.zeros(keys.shape, np.bool_)
-    suspects = np.unique(_equal_to_next(np.sort(low_halves, axis=1)) // width)
-    if len(suspects):
-        # Sort those answers again, with each slot's place beside its key, to learn which slots need a close look.
-        placed = np.sort(low_halves[suspects].astype(np.int64) << 32 | np.arange(width), axis=1)
-        equal = _equal_to_next(placed >> 32)
-        pairs = np.concatenate([equal, equal + 1])
-        slots = np.unique(suspects[pairs // width] * width + (placed.ravel()[pairs] & 0xFFFFFFFF))
-        slots = slots[valid.ravel()[slots]]
-        slots = slots[np.lexsort((keys.ravel()[slots], slots // width))]
-        again = (np.diff(slots // width) == 0) & (np.diff(keys.ravel()[slots]) == 0)
-        repeated.flat[slots[1:][again]] = True
+    if len(suspects := _suspects(keys, valid)):
+        keys, valid = keys.take(suspects, axis=0), valid.take(suspects, axis=0)
+        hashes = np.where(valid, short_hashes(keys), padding_hashes(keys.shape[1]))
+
+        def are_equal(rows: Ints, earlier: Ints, later: Ints) -> Mask:
+            return np.asarray((keys[rows, earlier] == keys[rows, later]) & valid[rows, earlier] & valid[rows, later])
+
+        rows, _, columns = earlier_equals([hashes], are_equal)
+        repeated[suspects.take(rows), columns] = True
     return repeated
 
 
-def _equal_to_next(rows: NDArray[np.integer]) -> Ints:
-    """The flat positions of elements that equal the next in their row."""
-    flat, width = rows.ravel(), rows.shape[1]
-    equal = np.flatnonzero(flat[1:] == flat[:-1])
-    return np.asarray(equal[equal % width != width - 1])
+def _suspects(keys: Ints, valid: Mask) -> Ints:
+    """The rows in which two valid keys share their low half. That is quick to see, and clears nearly every answer."""
+    low_halves, others = keys.astype(np.int32, order="C"), np.flatnonzero(~valid)
+    low_halves.ravel()[others] = ~others
+    if keys.shape[1] > _NARROW:
+        low_halves.sort(axis=1)
+        return np.flatnonzero((low_halves[:, 1:] == low_halves[:, :-1]).any(axis=1))
+    columns, found = low_halves.T.copy(), np.zeros(len(keys), np.bool_)
+    for place in range(1, len(columns)):
+        found |= (columns[:place] == columns[place]).any(axis=0)
+    return np.flatnonzero(found)

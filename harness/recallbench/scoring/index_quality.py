@@ -3,14 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from recallbench.scoring.lookup import ListIndex
+from recallbench.scoring.lookup import ListScan, index_lists
 from recallbench.scoring.measures import Measure
 from recallbench.scoring.slots import Ints, Mask, count_by_row
 from recallbench.stats import Floats
 
 # The exact scores of (list, ordinal) pairs.
 Rescore = Callable[[Ints, Ints], Floats]
+Ranks = NDArray[np.uint16]
+
+_ABSENT = 2**16 - 1
+# An index of more entries takes much memory and misses the cache, so each batch indexes the lists that it needs.
+_MOST_INDEXED = 2**21
 
 
 class ExactLists:
@@ -20,35 +26,34 @@ class ExactLists:
         self, ordinals: Ints, scores: Floats, populations: Ints, tolerances: Mapping[int, Floats], rescore: Rescore
     ) -> None:
         """`tolerances` has tau for each list, by cutoff."""
-        count, self._depth = ordinals.shape
+        self._ordinals = ordinals
         self.populations = populations
         self._rescore = rescore
-        # Padding is indexed too, so that an entry's number gives its rank. Its keys are all different, and below -1.
-        keys = np.where(ordinals >= 0, ordinals, -2 - np.arange(self._depth)).ravel()
-        self._index = ListIndex(np.repeat(np.arange(count), self._depth), keys, count)
+        self._index = _RankIndex(ordinals) if ordinals.size <= _MOST_INDEXED else None
         self._ties = {cutoff: _Ties(scores, populations, cutoff, tau) for cutoff, tau in tolerances.items()}
 
-    def ranks(self, lists: Ints, ordinals: Ints) -> Ints:
+    def ranks(self, lists: Ints, ordinals: Ints) -> Ranks:
         """Each slot's place in its exact list, from 0. One that is not in it gets a place beyond any cutoff."""
-        ranks = self._index.find(lists, ordinals)
-        ranks -= (lists * self._depth)[:, None]
-        # What was not found is negative, which read without a sign is very large.
-        return np.minimum(ranks.view(np.uint64), np.uint64(self._depth)).view(np.int64)
+        if self._index:
+            return self._index.ranks(lists, ordinals)
+        asked, numbers = np.unique(lists, return_inverse=True)
+        return _RankIndex(self._ordinals[asked]).ranks(numbers, ordinals)
 
-    def holds(self, ranks: Ints) -> Mask:
-        return np.less(ranks, self._depth)
+    def holds(self, ranks: Ranks) -> Mask:
+        return np.less(ranks, _ABSENT)
 
     def values(
-        self, measures: Sequence[Measure], lists: Ints, ordinals: Ints, ranks: Ints, valid: Mask
+        self, measures: Sequence[Measure], lists: Ints, ordinals: Ints, ranks: Ranks, valid: Mask
     ) -> dict[str, Floats]:
         """Each measure for each answer; NaN where the population is empty."""
         values: dict[str, Floats] = {}
         hits_at: dict[int, Ints] = {}
-        populations = self.populations[lists]
+        populations = self.populations.take(lists)
+        sizes = np.where(populations > 0, populations, np.nan)
         for measure in measures:
             assert measure.cutoff is not None
             cut = measure.cutoff
-            expected = np.where(populations > 0, np.minimum(populations, cut), np.nan)
+            expected = np.minimum(sizes, cut)
             if measure.family == "nn_found":
                 values[measure.name] = count_by_row((ranks[:, :cut] == 0) & valid[:, :cut]) + 0 * expected
                 continue
@@ -60,7 +65,7 @@ class ExactLists:
             values[measure.name] = hits / expected
         return values
 
-    def _with_ties(self, cutoff: int, hits: Ints, lists: Ints, ordinals: Ints, ranks: Ints, valid: Mask) -> Ints:
+    def _with_ties(self, cutoff: int, hits: Ints, lists: Ints, ordinals: Ints, ranks: Ranks, valid: Mask) -> Ints:
         ties = self._ties[cutoff]
         rows = np.flatnonzero(ties.spill[lists] & (hits < cutoff))
         if not len(rows):
@@ -77,6 +82,21 @@ class ExactLists:
         with_ties = hits.copy()
         with_ties[rows] = better + np.minimum(hits[rows] - better + outside, cutoff - clear)
         return with_ties
+
+
+class _RankIndex:
+    def __init__(self, ordinals: Ints) -> None:
+        count, depth = ordinals.shape
+        held = ordinals >= 0
+        self._index = index_lists(np.repeat(np.arange(count), count_by_row(held)), ordinals[held], count)
+        places = np.broadcast_to(np.arange(depth, dtype=np.uint16), held.shape)
+        self._entry_ranks = np.append(np.uint16(_ABSENT), places[held])
+
+    def ranks(self, lists: Ints, ordinals: Ints) -> Ranks:
+        if isinstance(self._index, ListScan):
+            # Padding comes last in an exact list, so places are ranks. 0 wraps round to `_ABSENT`.
+            return self._index.places(lists, ordinals) - np.uint16(1)
+        return self._entry_ranks.take(self._index.find(lists, ordinals), mode="wrap")
 
 
 class _Ties:

@@ -7,14 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recallbench.data import ids_as
+from recallbench.data.batches import flags, whole
 from recallbench.loadgen import Outcome
 from recallbench.reference.arrays import places, stable_order
-from recallbench.scoring.answers import ScoredAnswers, fault_counts
-from recallbench.scoring.faults import check_slots
-from recallbench.scoring.lookup import id_keys
+from recallbench.scoring.answers import AnswerValues
+from recallbench.scoring.matching import match
 from recallbench.scoring.measures import Measure, choose_measures
-from recallbench.scoring.slots import Ints, Mask, read_slots
-from recallbench.scoring.task_quality import Judgments
+from recallbench.scoring.policy import QueryList
+from recallbench.scoring.slots import Ints, Mask, counted_ids, may_hold_padding
+from recallbench.scoring.task_quality import Found, Grading
 from recallbench.scoring.timing import outcomes_of
 from recallbench.stats import Floats
 
@@ -26,44 +27,45 @@ class JudgmentScorer:
         """The queries are those judged. `id_type` is that of the answers' ids, int64 or string."""
         self.k = k
         self.measures = choose_measures(k, True, measures, indexed=False)
-        self.query_ids, self._counts, judgments = _by_query(judgments)
-        self.judged: Mask = np.ones(len(self.query_ids), np.bool_)
+        self.queries, self._counts, judgments = _by_query(judgments)
+        self.judged: Mask = np.ones(len(self._counts), np.bool_)
         self._starts = np.cumsum(self._counts) - self._counts
-        self._grades = judgments["grade"].to_numpy()
         documents = ids_as(judgments["doc_id"], id_type)
-        self._pads = not pc.any(pc.equal(documents, pa.scalar(-1).cast(id_type))).as_py()
-        self._findable: Mask | None = None
-        if documents.null_count:
-            self._findable = documents.is_valid().to_numpy(zero_copy_only=False)
-            documents = documents.fill_null(pa.scalar(0).cast(id_type))
-        self._keys = id_keys(documents)
+        self._pads = not (may_hold_padding(documents) and pc.index(documents, pa.scalar(-1).cast(id_type)).as_py() >= 0)
+        self._judgments = pa.record_batch({"document": documents, "grade": whole(judgments["grade"])})
 
-    def score(self, batch: pa.RecordBatch) -> ScoredAnswers:
+    def score(self, batch: pa.RecordBatch) -> AnswerValues:
         queries, outcomes = batch["query"].to_numpy().astype(np.int64), outcomes_of(batch, None)
-        slots = read_slots(batch["ids"], None, outcomes == Outcome.OK, self.k, id_keys, self._pads)
-        checked = check_slots(slots, {})
-        asked, numbers = np.unique(queries, return_inverse=True)
-        values = self._judgments_of(asked).values(self.measures, numbers, slots.keys, checked.valid, slots.lengths)
-        return ScoredAnswers(queries, outcomes, values, fault_counts(checked), slots, checked)
+        returned, lengths, _ = counted_ids(batch["ids"], outcomes == Outcome.OK, self.k, self._pads)
+        counts, rows = self._counts.take(queries), np.arange(len(queries))
+        own, owners = self._judgments_of(queries, counts), np.repeat(rows, counts)
+        grading = Grading(len(rows), owners, own["grade"].to_numpy())
+        if own["document"].null_count:
+            # No answer can hold an id that is not of the answers' type. It is expected all the same.
+            counts = np.bincount(owners[flags(own["document"].is_valid())], minlength=len(rows))
+            own = own.drop_null()
+        matches = match(own["document"], counts, returned.cast(own["document"].type), lengths)
+        found = Found(rows, lengths, matches.rows, matches.ranks, own["grade"].to_numpy().take(matches.judgments))
+        values = grading.values(self.measures, found)
+        return AnswerValues(queries, outcomes, values, {"duplicate": matches.duplicates}, lengths)
 
     def exact_values(self) -> dict[str, Floats]:
         return {}
 
-    def _judgments_of(self, asked: Ints) -> Judgments:
-        """A query is answered once as a rule, so each batch indexes its own judgments, on its thread and in cache."""
-        counts = self._counts[asked]
-        rows = np.repeat(self._starts[asked], counts) + places(counts)
-        findable = None if self._findable is None else self._findable[rows]
-        queries = np.repeat(np.arange(len(asked)), counts)
-        return Judgments(len(asked), queries, self._keys.take(rows), self._grades.take(rows), findable)
+    def _judgments_of(self, queries: Ints, counts: Ints) -> pa.RecordBatch:
+        if (np.diff(queries) == 1).all():
+            return self._judgments.slice(self._starts[queries[0]], counts.sum())
+        return self._judgments.take(np.repeat(self._starts.take(queries), counts) + places(counts))
 
 
-def _by_query(judgments: pa.Table) -> tuple[pa.Array, Ints, pa.Table]:
+def _by_query(judgments: pa.Table) -> tuple[QueryList, Ints, pa.Table]:
     """The distinct queries, how many judgments each has, and the judgments in that order, as they usually come."""
     ids = judgments["query_id"]
-    runs = pc.run_end_encode(ids_as(ids, pa.int64() if pa.types.is_integer(ids.type) else pa.string()))
-    numbered, counts = runs.values.dictionary_encode(), np.diff(runs.run_ends.to_numpy(), prepend=0).astype(np.int64)
-    if len(numbered.dictionary) == len(numbered):
-        return numbered.dictionary, counts, judgments
+    ids = ids_as(ids, pa.int64() if pa.types.is_integer(ids.type) else pa.string())
+    starts = np.flatnonzero(np.append(True, flags(pc.not_equal(ids[1:], ids[:-1]))))
+    runs, counts = QueryList.of_ids(ids.take(starts)), np.diff(starts, append=len(ids))
+    if runs.unit_numbers.max() + 1 == len(starts):
+        return runs, counts, judgments
+    numbered = runs.ids.dictionary_encode()
     queries = np.repeat(numbered.indices.to_numpy().astype(np.int64), counts)
-    return numbered.dictionary, np.bincount(queries), judgments.take(stable_order(queries))
+    return QueryList.of_ids(numbered.dictionary), np.bincount(queries), judgments.take(stable_order(queries))

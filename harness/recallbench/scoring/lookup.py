@@ -8,70 +8,105 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recallbench.data import Documents
+from recallbench.reference.arrays import places, stable_order
+from recallbench.scoring.id_keys import spread, text_keys
 from recallbench.scoring.slots import Ints
-from recallbench.stats import scramble
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
-_IDS_AT_ONCE = 2**17
-# Arrow's view of a string is two words: its length and first 4 bytes, then the rest if it has no more than 12.
-_VIEW_HEAD_BYTES, _VIEW_BYTES = 4, 12
+_BUCKETS_AN_ENTRY = 6
+# Up to this length, comparing with every document of a list is quicker than hashing.
+_SHORT_LIST = 32
 # Look-ups, as a share of the documents.
 _TABLE_PAYS_AT = 0.25
-_LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+
+
+def index_lists(lists: Ints, ordinals: Ints, list_count: int) -> "ListScan | ListIndex":
+    """List `lists[i]` holds `ordinals[i]`, which is its entry i + 1. No ordinal is negative."""
+    counts = np.bincount(lists, minlength=list_count)
+    scanned = counts.max(initial=0) <= _SHORT_LIST and ordinals.max(initial=0) < 2**31
+    return (ListScan if scanned else ListIndex)(lists, ordinals, counts)
+
+
+class ListScan:
+    """Short lists, with the look-ups of `ListIndex`. Rows lie along the last axis, where NumPy is quickest."""
+
+    def __init__(self, lists: Ints, ordinals: Ints, counts: Ints) -> None:
+        order = stable_order(lists)
+        lists, columns, longest = lists.take(order), places(counts), int(counts.max(initial=0))
+        # An unknown id or an empty slot is -1, and must not match padding.
+        self._held = np.full((longest, len(counts)), -2, np.int32)
+        self._held[columns, lists] = ordinals.take(order)
+        self._entries = np.zeros((len(counts), longest + 1), np.int64)
+        self._entries[lists, columns + 1] = order + 1
+
+    def places(self, lists: Ints, ordinals: Ints) -> NDArray[np.uint8]:
+        """Each ordinal's place in its row's list, from 1, or 0."""
+        wanted = ordinals.astype(np.int32).T.copy()
+        found = (wanted == self._held.take(lists, axis=1)[:, None]).view(np.uint8)
+        found *= np.arange(1, len(found) + 1, dtype=np.uint8)[:, None, None]
+        return np.ascontiguousarray(found.max(axis=0, initial=0).T)
+
+    def matches(self, lists: Ints, ordinals: Ints) -> tuple[Ints, Ints]:
+        found = self.places(lists, ordinals)
+        slots = np.flatnonzero(found > 0)
+        return slots, self._entries[lists.take(slots // found.shape[1]), found.take(slots)]
 
 
 class ListIndex:
-    """A chained hash table for each list, all in three arrays, so that a look-up costs the same at any k.
+    """A chained hash table for many lists, so that a look-up costs the same at any k. Entries are numbered from 1.
 
-    A list's buckets lie together, so the slots of one answer read memory that is already in the cache.
+    A list's buckets lie together, so the slots of one answer read memory that is already in the cache. Lists may share
+    buckets, but each starts at its own, so one key of two lists never falls in the same bucket.
     """
 
-    def __init__(self, lists: Ints, keys: Ints, list_count: int) -> None:
-        """Entry i says that list `lists[i]` holds `keys[i]`."""
-        bits = np.ceil(np.log2(np.bincount(lists, minlength=list_count) + 1)).astype(np.int64) + 2
-        sizes = 1 << bits
-        self._shifts = (64 - bits).astype(np.uint64)
+    def __init__(self, lists: Ints, keys: Ints, counts: Ints) -> None:
+        sizes = _BUCKETS_AN_ENTRY * counts + 1
+        bits = int(sizes.max(initial=1)).bit_length()
+        self._shift = np.uint64(64 - bits)
         self._starts = np.cumsum(sizes) - sizes
-        # Entry -1 ends a chain. It reads the last element, which is spare.
-        self._keys = np.append(keys, 0)
-        self._first = np.full(sizes.sum(), -1, np.int32)
-        self._next = np.full(len(keys) + 1, -1, np.int32)
-        buckets, waiting = self._buckets(lists, keys), np.arange(len(keys), dtype=np.int32)
+        # Entry 0 ends a chain.
+        self._keys = np.append(0, keys)
+        self._first = np.zeros(self._starts.max(initial=0) + 2**bits, np.int32)
+        self._next = np.zeros(len(keys) + 1, np.int32)
+        buckets, waiting = self._buckets(lists, keys[:, None]), np.arange(1, len(keys) + 1, dtype=np.int32)
         # Of the entries that want one bucket, one wins it in each round and links to the winner before it.
         self._first[buckets] = waiting
         while len(lost := np.flatnonzero(self._first.take(buckets) != waiting)):
-            buckets, waiting = buckets[lost], waiting[lost]
-            self._next[waiting] = self._first[buckets]
+            buckets, waiting = buckets.take(lost), waiting.take(lost)
+            self._next[waiting] = self._first.take(buckets)
             self._first[buckets] = waiting
 
     def find(self, lists: Ints, keys: Ints) -> Ints:
-        """For [rows] lists and [rows, width] keys, each key's entry in its row's list, or -1."""
-        entries = self._first.take(self._buckets(lists[:, None], keys)).ravel()
-        return self._follow(entries.astype(np.int64), keys.ravel()).reshape(keys.shape)
+        """For [rows] lists and [rows, width] keys, each key's entry in its row's list, or 0."""
+        return self._follow(self._firsts(lists, keys).astype(np.int64), keys.ravel()).reshape(keys.shape)
 
     def matches(self, lists: Ints, keys: Ints) -> tuple[Ints, Ints]:
         """`find` for keys that are mostly absent: the flat positions of those present, and their entries."""
-        firsts = self._first.take(self._buckets(lists[:, None], keys))
-        slots = np.flatnonzero(firsts >= 0)
+        firsts = self._firsts(lists, keys)
+        slots = np.flatnonzero(firsts > 0)
         entries = self._follow(firsts.take(slots).astype(np.int64), keys.take(slots))
-        present = np.flatnonzero(entries >= 0)
+        present = np.flatnonzero(entries > 0)
         return slots.take(present), entries.take(present)
+
+    def _firsts(self, lists: Ints, keys: Ints) -> NDArray[np.int32]:
+        # No bucket is out of range, and this mode is the quickest.
+        return self._first.take(self._buckets(lists, keys), mode="wrap")
 
     def _follow(self, entries: Ints, wanted: Ints) -> Ints:
         """Move each entry along its chain to the wanted key, or to the end."""
-        searching = np.flatnonzero((self._keys.take(entries) != wanted) & (entries >= 0))
+        searching = np.flatnonzero(self._keys.take(entries, mode="wrap") != wanted)
         while len(searching):
-            following = self._next.take(entries.take(searching))
-            entries[searching] = following
-            searching = searching.compress((following >= 0) & (self._keys.take(following) != wanted.take(searching)))
+            entries[searching] = following = self._next.take(entries.take(searching)).astype(np.int64)
+            going = np.flatnonzero(following > 0)
+            searching = searching.take(going)
+            searching = searching.compress(self._keys.take(following.take(going)) != wanted.take(searching))
         return entries
 
     def _buckets(self, lists: Ints, keys: Ints) -> Ints:
-        hashes = keys.view(np.uint64) * _ODD
-        hashes >>= self._shifts.take(lists)
+        hashes = spread(keys)
+        hashes >>= self._shift
         buckets = hashes.view(np.int64)
-        buckets += self._starts.take(lists)
-        return buckets
+        buckets += self._starts.take(lists)[:, None]
+        return buckets.ravel()
 
 
 class OrdinalFinder:
@@ -88,64 +123,13 @@ class OrdinalFinder:
                 self._asked += len(ids)
                 index = self._index if self._asked > _TABLE_PAYS_AT * len(self._documents) else None
             if index:
-                return index.find(np.zeros(1, np.int64), id_keys(ids)[None]).ravel()
+                return index.find(np.zeros(1, np.int64), text_keys(ids)[None]).ravel() - 1
         return self._documents.ordinals(ids)
 
     @cached_property
     def _index(self) -> ListIndex | None:
         """None in the rare case that two of the ids have one hash."""
-        keys = id_keys(self._documents.ids)
-        index = ListIndex(np.zeros(len(keys), np.int64), keys, 1)
-        return index if np.array_equal(index.find(np.zeros(1, np.int64), keys[None])[0], np.arange(len(keys))) else None
-
-
-def id_keys(ids: pa.Array) -> Ints:
-    """Integer keys for ids that no dataset numbers: an integer itself, or a 64-bit hash of text.
-
-    Keys are compared only within one query, so among a thousand ids a false match has a chance of about 1e-13.
-    """
-    if pa.types.is_integer(ids.type):
-        return np.asarray(ids.to_numpy(), np.int64)
-    keys = np.empty(len(ids), np.uint64)
-    ids = ids.cast(pa.string())
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        _hash_text(ids[start : start + _IDS_AT_ONCE], keys[start : start + _IDS_AT_ONCE])
-    return keys.view(np.int64)
-
-
-def _hash_text(ids: pa.Array, hashes: NDArray[np.uint64]) -> None:
-    _, offset_bytes, text_bytes = ids.buffers()
-    offsets = np.frombuffer(offset_bytes, np.int32, len(ids) + 1, 4 * ids.offset)
-    # Casting a slice would also make a view for each string that comes before it.
-    views = pa.StringArray.from_buffers(len(ids), pa.py_buffer(offsets), text_bytes).cast(pa.string_view())
-    heads, tails = np.frombuffer(views.buffers()[1], np.uint64, 2 * len(ids)).reshape(-1, 2).T
-    hashes[:] = heads
-    scramble(hashes)
-    scramble(hashes)
-    lengths = np.diff(offsets)
-    if len(long := np.flatnonzero(lengths > _VIEW_BYTES)):
-        text = np.frombuffer(text_bytes, np.uint8)[offsets[0] : offsets[-1]]
-        starts = offsets.take(long).astype(np.int64) + (_VIEW_HEAD_BYTES - int(offsets[0]))
-        tails = tails.copy()
-        tails[long] = _hash_stretches(text, starts, lengths.take(long).astype(np.int64) - _VIEW_HEAD_BYTES)
-    hashes ^= tails
-    scramble(hashes)
-
-
-def _hash_stretches(text: NDArray[np.uint8], starts: Ints, left: Ints) -> NDArray[np.uint64]:
-    # The eight bytes that start at each position.
-    words = np.ndarray(len(text) + 1, np.uint64, np.append(text, np.zeros(8, np.uint8)), strides=(1,))
-    hashes = np.empty(len(starts), np.uint64)
-    rows, states = np.arange(len(starts)), np.zeros(len(starts), np.uint64)
-    while len(rows):
-        ending = left.min() <= 8
-        states ^= words[starts] & _LOW_BYTES.take(left, mode="clip") if ending else words[starts]
-        scramble(states)
-        scramble(states)
-        starts += 8
-        left -= 8
-        if ending:
-            hashes[rows] = states
-            longer = np.flatnonzero(left > 0)
-            rows, states, starts, left = rows[longer], states[longer], starts[longer], left[longer]
-    return hashes
+        keys = text_keys(self._documents.ids)
+        index = ListIndex(np.zeros(len(keys), np.int64), keys, np.array([len(keys)]))
+        entries = index.find(np.zeros(1, np.int64), keys[None]).ravel()
+        return index if np.array_equal(entries - 1, np.arange(len(keys))) else None

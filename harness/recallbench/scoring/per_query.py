@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recallbench.scoring.lookup import id_keys
+from recallbench.scoring.id_keys import text_keys
 from recallbench.scoring.slots import Ints
 from recallbench.stats import ALPHA, Estimate, Floats, Units, bounded_mean, time_reach, unit_numbers, widened
 
@@ -25,6 +25,8 @@ class PerQuery:
     # The same for all three stages. 0 for a query that was not asked.
     weights: Floats
     weighting: Literal["request", "query", "query weight"]
+    # Every query had the same claim to be asked, so their weights differ by chance if at all.
+    weighted_by_chance: bool = False
     requests: Ints
     failures: Ints
     # NaN for a query with a failure.
@@ -36,7 +38,8 @@ class PerQuery:
     blocks: Mapping[str, tuple[Floats, Floats]] = field(default_factory=dict)
 
     def units(self, measure: str, stage: Stage = "delivered", rows: Ints | slice = slice(None)) -> Units:
-        return Units.of(getattr(self, stage)[measure][rows], self.weights[rows], self.unit_numbers[rows])
+        values = getattr(self, stage)[measure]
+        return Units.of(values[rows], self.weights[rows], self.unit_numbers[rows], self.weighted_by_chance)
 
     def count(self, measure: str) -> int:
         """How many queries the measure is averaged over."""
@@ -55,8 +58,9 @@ class PerQuery:
 
 
 def weighted_mean(values: Floats, weights: Floats) -> float | None:
-    kept = ~np.isnan(values) & (weights > 0)
-    return Units(values[kept], weights[kept]).mean if kept.any() else None
+    if not (kept := ~np.isnan(values) & (weights > 0)).all():
+        values, weights = values[kept], weights[kept]
+    return Units(values, weights).mean if len(values) else None
 
 
 def number_units(ids: pa.Array, groups: pa.Array | None) -> Ints:
@@ -65,4 +69,4 @@ def number_units(ids: pa.Array, groups: pa.Array | None) -> Ints:
     if groups is not None and groups.null_count < len(groups):
         prefixed = (pc.binary_join_element_wise(*pair, " ") for pair in (("group", groups), ("query", names)))
         names = pc.coalesce(*prefixed)
-    return unit_numbers(id_keys(names))
+    return unit_numbers(text_keys(names))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from recallbench.base.errors import BadInput
 from recallbench.data import Queries
-from recallbench.loadgen import Outcome
+from recallbench.loadgen import Load, Outcome
 from recallbench.scoring.answers import Scorer
 from recallbench.scoring.faults import FAULTS
 from recallbench.scoring.findings import Blame, Finding
@@ -22,6 +22,11 @@ from recallbench.stats import Floats
 
 # The share of returned ids that may be unknown before the service is taken to hold another corpus.
 UNKNOWN_SHARE = 0.01
+
+
+def is_even(load: Load) -> bool:
+    """Whether it asks every query, in a random order, before it asks any again."""
+    return load.trace is None and (load.mix == "shuffled" or load.each_query_once)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,31 +56,36 @@ class Quality:
     queries: QueryList
     tally: Tally
     # Under load each request counts equally. Otherwise each query does, or by its weight.
-    by_request: bool
+    load: Load | None = None
 
     @cached_property
     def asked(self) -> Mask:
-        return self.tally.requests > 0
+        return self._requests > 0
+
+    @cached_property
+    def _requests(self) -> Ints:
+        return self.tally.requests
 
     @cached_property
     def weights(self) -> Floats:
         own, has_vector = self.queries.weights, self.queries.has_vector
-        weights = self.tally.graded_requests.astype(np.float64) if self.by_request else own * self.asked
+        weights = self.tally.graded_requests.astype(np.float64) if self.load else own * self.asked
         # The queries that could not be sent keep their share of the split, whatever the others' weights came to.
         sendable = has_vector & self.scorer.judged
         scale = weights[sendable].sum() / own[sendable].sum() if sendable.any() else 1.0
         return np.where(has_vector, weights, own * scale)
 
     def delivered_only(self, blocks: Mapping[str, tuple[Floats, Floats]]) -> PerQuery:
-        latency_ms = self.tally.latency_sums_ms / np.maximum(self.tally.requests, 1)
+        latency_ms = self.tally.latency_sums_ms / np.maximum(self._requests, 1)
         weighted = bool(np.ptp(self.queries.weights))
         return PerQuery(
             ids=self.queries.ids,
             unit_numbers=self.queries.unit_numbers,
             weights=self.weights,
-            weighting="request" if self.by_request else "query weight" if weighted else "query",
-            requests=self.tally.requests,
-            failures=self.tally.requests - self.tally.outcomes[:, Outcome.OK],
+            weighting="request" if self.load else "query weight" if weighted else "query",
+            weighted_by_chance=self._weighted_by_chance,
+            requests=self._requests,
+            failures=self._requests - self.tally.outcomes[:, Outcome.OK],
             mean_latency_ms=np.where(np.isfinite(latency_ms) & (latency_ms > 0), latency_ms, np.nan),
             delivered=self._means(self.tally),
             unloaded={},
@@ -101,7 +111,7 @@ class Quality:
         return replace(per_query, unloaded=without_load, exact=self._counted(self.scorer.exact_values()))
 
     def requests(self, lost_without_row: int = 0) -> Requests:
-        counts = self.tally.outcomes.sum(axis=0)
+        counts = np.einsum("ij->j", self.tally.outcomes)
         counts[Outcome.LOST] += lost_without_row
         return Requests(**{outcome.name.lower(): int(counts[outcome]) for outcome in Outcome})
 
@@ -122,7 +132,7 @@ class Quality:
             not_asked=int((has_vector & ~self.asked).sum()),
             judged=int((self.scorer.judged & (self.asked | ~has_vector)).sum()),
             distinct=distinct,
-            reuse=int(self.tally.requests.sum()) / distinct,
+            reuse=int(self._requests.sum()) / distinct,
             coverage=float(own[has_vector].sum() / own.sum()),
         )
 
@@ -132,7 +142,8 @@ class Quality:
     def successes_only(self) -> dict[str, float | None]:
         successes = self.tally.graded[:, Outcome.OK]
         weights = self.weights * successes / np.maximum(self.tally.graded_requests, 1)
-        return {name: weighted_mean(sums / np.maximum(successes, 1), weights) for name, sums in self.tally.sums.items()}
+        counts = np.maximum(successes, 1.0)
+        return {name: weighted_mean(sums / counts, weights) for name, sums in self.tally.sums.items()}
 
     def losses(self, unsent: int = 0) -> dict[str, float]:
         """`unsent` of the unlogged requests were never due, because the load was stopped. The others were lost."""
@@ -164,11 +175,21 @@ class Quality:
         )
         return [Finding("unknown_ids", Blame.SETUP, message, "Export the service's corpus again, and import that.")]
 
+    @property
+    def _weighted_by_chance(self) -> bool:
+        if self.load is None:
+            return not np.ptp(self.queries.weights)
+        # The weight of a query that has no vector, or that writes left with nothing to find, goes with its value.
+        unsendable = ~self.queries.has_vector & self.scorer.judged
+        return is_even(self.load) and not unsendable.any() and not self.tally.apart.any()
+
     def _means(self, tally: Tally) -> dict[str, Floats]:
-        return self._counted({name: tally.per_request(sums) for name, sums in tally.sums.items()})
+        return self._counted(tally.means())
 
     def _counted(self, values: Mapping[str, Floats]) -> dict[str, Floats]:
         """The values of the queries that this run asked; for those with no vector, 0 on task measures."""
+        if self.asked.all():
+            return dict(values)
         unsendable = np.where(~self.queries.has_vector & self.scorer.judged, 0.0, np.nan)
         rest = {measure.name: unsendable if measure.needs_judgments else np.nan for measure in self.scorer.measures}
         return {name: np.where(self.asked, by_query, rest[name]) for name, by_query in values.items()}

@@ -12,7 +12,7 @@ from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset, Queries, ids_as
 from recallbench.loadgen import Outcome
 from recallbench.scoring.answers import AnswerScorer, Scorer, rows_of
-from recallbench.scoring.batches import batch_rows, in_threads
+from recallbench.scoring.batches import batch_rows, in_threads, joined
 from recallbench.scoring.findings import Blame, Finding
 from recallbench.scoring.judged_answers import JudgmentScorer
 from recallbench.scoring.measures import Measure
@@ -55,7 +55,7 @@ def score_results(
             raise BadInput("A split belongs to a dataset. Name one, or leave the split out.")
         integers = pa.types.is_integer(results["ids"].type.value_type)
         scorer = JudgmentScorer(judgments, pa.int64() if integers else pa.string(), k, requested)
-        listed = QueryList.of_ids(scorer.query_ids)
+        listed = scorer.queries
         rows = _match_queries(results, listed, "the judged queries")
     else:
         raise BadInput("There is nothing to score the results against. Name a dataset, or give --judgments.")
@@ -66,7 +66,7 @@ def score_results(
         raise BadInput("None of these queries has a vector, so nothing can be scored.")
     tally = Tally(scorer)
     with progress.step("Scoring", int(sendable.sum()) + len(absent)) as advance:
-        batches = _batches(results, rows, np.flatnonzero(sendable), absent, batch_rows(k))
+        batches = _batches(results, np.where(sendable, rows, -1), absent, batch_rows(k))
         for batch, scored in in_threads(scorer.score, batches):
             tally.add(scored)
             advance(len(batch))
@@ -74,7 +74,7 @@ def score_results(
         returned = pc.list_flatten(results["ids"])
         raise BadInput(_mismatch("No id in the results is in the dataset", returned, dataset.documents.ids))
 
-    quality = Quality(scorer, listed, tally, by_request=False)
+    quality = Quality(scorer, listed, tally)
     per_query = quality.per_query(None, {})
     slices: tuple[Slice, ...] = ()
     test_uses = None
@@ -117,6 +117,8 @@ def _depth(results: pa.Table, k: int | None) -> int:
 
 
 def _match_queries(results: pa.Table, queries: QueryList, described: str) -> Ints:
+    if results["query_id"].equals(pa.chunked_array([queries.ids])):
+        return np.arange(len(results))
     rows = rows_of(results["query_id"], queries.ids)
     if not (rows >= 0).any():
         raise BadInput(_mismatch(f"The results answer none of {described}", results["query_id"], queries.ids))
@@ -128,13 +130,14 @@ def _mismatch(problem: str, given: pa.ChunkedArray, known: pa.Array) -> str:
     return f"{problem}: it has ids such as {given_ones}, against {known_ones}. Check that they belong together."
 
 
-def _batches(results: pa.Table, rows: Ints, chosen: Ints, absent: Ints, size: int) -> Iterator[pa.RecordBatch]:
-    """The results as a request log."""
+def _batches(results: pa.Table, rows: Ints, absent: Ints, size: int) -> Iterator[pa.RecordBatch]:
+    """The results as a request log, less those whose row among the queries is -1."""
     versions = (
         results["versions"] if "versions" in results.column_names else pa.nulls(len(results), pa.list_(pa.int64()))
     )
     log = pa.table({"query": rows, "outcome": _outcomes(results), "ids": results["ids"], "versions": versions})
-    for batch in (log if len(chosen) == len(log) else log.take(chosen)).to_batches(size):
+    wanted = (batch.filter(pc.greater_equal(batch["query"], 0)) for batch in log.to_batches(size))
+    for batch in joined(log.to_batches(size) if (rows >= 0).all() else wanted, size):
         ids = batch["ids"]
         kind = pa.int64() if pa.types.is_integer(ids.type.value_type) else pa.string()
         yield batch.set_column(2, "ids", ids.cast(pa.list_(kind)))

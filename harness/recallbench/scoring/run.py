@@ -24,7 +24,7 @@ from recallbench.scoring.freshness import with_writes
 from recallbench.scoring.goals import Goal, check_goals, parse_goal
 from recallbench.scoring.measures import Measure
 from recallbench.scoring.per_query import PerQuery
-from recallbench.scoring.policy import Quality, QueryList
+from recallbench.scoring.policy import Quality, QueryList, is_even
 from recallbench.scoring.scores import Repeat, Scores
 from recallbench.scoring.slices import make_slices, slice_measures
 from recallbench.scoring.tally import StepTally, Tally
@@ -79,13 +79,13 @@ def score_run(
     with progress.step("Scoring", sum(account.rows for phase in accounts.values() for account in phase)) as advance:
         unloaded = [_score_trial(account, scorer, {}, advance) for account in accounts["unloaded"]]
         alone = Tally.merged([trial.tally for trial in unloaded]) if unloaded else Tally(scorer)
-        baselines = {name: alone.per_request(sums) for name, sums in alone.sums.items()}
+        baselines = alone.means()
         loaded = [_score_trial(account, scorer, baselines, advance) for account in accounts["load"]]
     trials = loaded if load else unloaded
     closed_loop = load is None or load.closed_loop
 
     queries = QueryList.of(run.queries)
-    quality = Quality(scorer, queries, Tally.merged([trial.tally for trial in loaded]) if load else alone, bool(load))
+    quality = Quality(scorer, queries, Tally.merged([trial.tally for trial in loaded]) if load else alone, load)
     per_query = quality.per_query(alone, _blocks(loaded, scorer.measures))
     delivered = per_query.estimates("delivered")
     timing = Timing.of([trial.times for trial in trials], closed_loop=closed_loop)
@@ -193,7 +193,7 @@ def _blocks(trials: Sequence[_ScoredTrial], measures: Sequence[Measure]) -> dict
 
 
 def _repeat(trial: _ScoredTrial, scorer: Scorer, queries: QueryList, load: Load | None) -> Repeat:
-    quality = Quality(scorer, queries, trial.tally, bool(load))
+    quality = Quality(scorer, queries, trial.tally, load)
     per_query = quality.delivered_only(_blocks([trial] if load else [], scorer.measures))
     timing = Timing.of([trial.times], closed_loop=load is None or load.closed_loop)
     return Repeat(quality.requests(trial.account.missing), per_query.estimates("delivered"), timing)
@@ -201,5 +201,5 @@ def _repeat(trial: _ScoredTrial, scorer: Scorer, queries: QueryList, load: Load 
 
 def _popularity(queries: QueryList, per_query: PerQuery, load: Load | None) -> Floats:
     """The queries' own weights; failing those, how often an uneven load asked each."""
-    uneven = load is not None and (load.trace is not None or not (load.mix == "shuffled" or load.each_query_once))
+    uneven = load is not None and not is_even(load)
     return per_query.weights if uneven and not np.ptp(queries.weights) else queries.weights

@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from recallbench.reference.arrays import places
+
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -20,7 +22,7 @@ _NO_VERSION = np.iinfo(np.int64).min
 class Slots:
     """[answers, width], where the width is that of the longest answer, from 1 to k."""
 
-    # With a dataset, a document's ordinal or -1 for an unknown id. Empty slots hold -1 too.
+    # A document's ordinal, or -1 for an unknown id. Empty slots hold -1 too.
     keys: Ints
     lengths: Ints
     # The ids of the filled slots, row by row.
@@ -31,22 +33,20 @@ class Slots:
 
     @cached_property
     def filled(self) -> Mask:
-        return _filled(self.lengths, self.keys.shape[1])
+        return filled_slots(self.lengths, self.keys.shape[1])
 
 
 def read_slots(
     ids: pa.Array, versions: pa.Array | None, answered: Mask, k: int, keys_of: Callable[[pa.Array], Ints], pads: bool
 ) -> Slots:
     """Read list arrays. Rows not `answered` get no slots. `pads` is False if -1 is a real document's id."""
-    raw_lengths, flat = _lengths(ids), ids.flatten()
-    lengths, picked = _pick(flat, raw_lengths, answered, k, pads)
-    if picked is not None:
-        flat = flat.take(picked)
+    flat, lengths, picked = counted_ids(ids, answered, k, pads)
     width = max(1, int(lengths.max(initial=0)))
     keys = _rectangle(keys_of(flat), lengths, width)
     if versions is None or not (version_lengths := _lengths(versions)).any():
         return Slots(keys, lengths, flat)
     flat_versions = versions.flatten().fill_null(_NO_VERSION).to_numpy()
+    raw_lengths = _lengths(ids)
     aligned = version_lengths == raw_lengths
     if not aligned.all():
         # Versions that cannot be matched with their ids show nothing to be current.
@@ -64,15 +64,25 @@ def count_by_row(mask: Mask) -> Ints:
     return counts
 
 
+def may_hold_padding(ids: pa.Array) -> bool:
+    """False where a quick look shows that no id is -1."""
+    if ids.null_count or not len(ids):
+        return True
+    if pa.types.is_integer(ids.type):
+        return bool(ids.to_numpy().min() < 0)
+    return bool(pc.binary_length(ids).to_numpy().min() <= len("-1"))
+
+
 def _lengths(lists: pa.Array) -> Ints:
     lengths: Ints = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     return lengths
 
 
-def _pick(flat: pa.Array, lengths: Ints, answered: Mask, k: int, pads: bool) -> tuple[Ints, Ints | None]:
-    """How many slots each answer has, and where they are in `flat`. None if that is all of it, as is usual."""
+def counted_ids(ids: pa.Array, answered: Mask, k: int, pads: bool) -> tuple[pa.Array, Ints, Ints | None]:
+    """The ids in slots, how many each answer has, and where they were among all. None if that is all, as is usual."""
+    flat, lengths = ids.flatten(), _lengths(ids)
     real = flat.is_valid()
-    if pads:
+    if pads and may_hold_padding(flat):
         real = pc.not_equal(flat, -1 if pa.types.is_integer(flat.type) else "-1").fill_null(False)
     ends = np.cumsum(lengths)
     positions = None
@@ -81,21 +91,21 @@ def _pick(flat: pa.Array, lengths: Ints, answered: Mask, k: int, pads: bool) -> 
         ends = np.searchsorted(positions, ends)
         lengths = np.diff(ends, prepend=0)
     kept = np.where(answered, np.minimum(lengths, k), 0)
-    if np.array_equal(kept, lengths):
-        return kept, positions
-    picked = np.arange(kept.sum()) + np.repeat((ends - lengths) - (np.cumsum(kept) - kept), kept)
-    return kept, picked if positions is None else positions[picked]
+    if not np.array_equal(kept, lengths):
+        picked = np.repeat(ends - lengths, kept) + places(kept)
+        positions = picked if positions is None else positions[picked]
+    return flat if positions is None else flat.take(positions), kept, positions
 
 
-def _filled(lengths: Ints, width: int) -> Mask:
-    if lengths.min(initial=width) == width:
-        return np.ones((len(lengths), width), np.bool_)
-    return np.arange(width) < lengths[:, None]
+def filled_slots(lengths: Ints, width: int) -> Mask:
+    filled, short = np.ones((len(lengths), width), np.bool_), np.flatnonzero(lengths < width)
+    filled[short] = np.arange(width) < lengths[short, None]
+    return filled
 
 
 def _rectangle(flat: Ints, lengths: Ints, width: int) -> Ints:
     if len(flat) == len(lengths) * width:
         return flat.astype(np.int64, copy=False).reshape(len(lengths), width)
     rectangle = np.full((len(lengths), width), -1, np.int64)
-    rectangle[_filled(lengths, width)] = flat
+    rectangle[filled_slots(lengths, width)] = flat
     return rectangle

@@ -7,7 +7,7 @@ import numpy as np
 
 from recallbench.loadgen import Outcome
 from recallbench.reference.arrays import run_starts
-from recallbench.scoring.answers import ScoredAnswers, Scorer
+from recallbench.scoring.answers import AnswerValues, Scorer
 from recallbench.scoring.faults import FAULTS, SLOT_FAULTS
 from recallbench.scoring.slots import Ints
 from recallbench.stats import BLOCKS, Floats, Timings
@@ -57,14 +57,14 @@ class Tally:
 
     @property
     def graded_requests(self) -> Ints:
-        return np.asarray(np.einsum("ij->i", self.graded))
+        return self.requests - np.einsum("ij->i", self.apart) if self.apart.any() else self.requests
 
     @property
     def logged_share(self) -> float:
         logged = int(self.outcomes.sum())
         return logged / max(1, logged + self.unlogged)
 
-    def add(self, scored: ScoredAnswers, latency_ms: Timings | None = None) -> None:
+    def add(self, scored: AnswerValues, latency_ms: Timings | None = None) -> None:
         np.add.at(self.outcomes.reshape(-1), scored.queries * len(Outcome) + scored.outcomes, 1)
         graded = slice(None) if scored.expected is None else scored.expected > 0
         if scored.expected is not None:
@@ -73,7 +73,7 @@ class Tally:
             np.add.at(sums, scored.queries[graded], scored.values[name][graded])
         if latency_ms is not None:
             np.add.at(self.latency_sums_ms, scored.queries, latency_ms.astype(np.float64))
-        self.slots += int(scored.slots.lengths.sum())
+        self.slots += int(scored.lengths.sum())
         found = {
             fault: int(np.count_nonzero(counts) if fault == "short" else counts.sum())
             for fault, counts in scored.faults.items()
@@ -87,7 +87,10 @@ class Tally:
         requests = self.graded_requests
         return sums / np.where(requests > 0, requests, np.nan) * self.logged_share
 
-    def _blame_faults(self, scored: ScoredAnswers, faults: Sequence[str]) -> None:
+    def means(self) -> dict[str, Floats]:
+        return dict(zip(self.sums, self.per_request(np.array(list(self.sums.values()))), strict=True))
+
+    def _blame_faults(self, scored: AnswerValues, faults: Sequence[str]) -> None:
         assert self._scorer.populations is not None
         k = self._scorer.k
         expected = (
@@ -116,7 +119,7 @@ class StepTally:
         self._baselines = {name: np.nan_to_num(values) for name, values in unloaded.items()}
         self._sums = {measure.name: np.zeros((3, steps)) for measure in scorer.measures}
 
-    def add(self, scored: ScoredAnswers, steps: Ints) -> None:
+    def add(self, scored: AnswerValues, steps: Ints) -> None:
         # A log is nearly in order of time, and adding up each run of one step is far quicker than binning its rows.
         runs = np.flatnonzero(run_starts(steps))
 

@@ -7,40 +7,53 @@ from typing import Self
 
 import numpy as np
 
-from recallbench.scoring.lookup import ListIndex
+from recallbench.scoring.lookup import index_lists
 from recallbench.scoring.measures import Measure
 from recallbench.scoring.slots import Ints, Mask
 from recallbench.stats import Floats
 
 
 class Judgments:
-    """What each query is expected to find."""
+    """What each query is expected to find among a dataset's documents."""
 
-    def __init__(self, query_count: int, queries: Ints, keys: Ints, grades: Ints, findable: Mask | None = None) -> None:
-        """A judged document that is not `findable` has no vector. It is expected all the same."""
-        self._levels = _Levels.of(query_count, queries, grades)
-        self.judged = np.bincount(self._levels.queries, minlength=query_count) > 0
-        if findable is not None:
-            queries, keys, grades = queries[findable], keys[findable], grades[findable]
-        self._index = ListIndex(queries, keys, query_count)
-        self._entry_grades = grades
-        self.relevant, self.irrelevant = cache(self._levels.relevant), cache(self._levels.irrelevant)
-        self.ideal_gain = cache(self._levels.ideal_gain)
+    def __init__(self, query_count: int, queries: Ints, ordinals: Ints, grades: Ints) -> None:
+        """A judged document with a negative ordinal has no vector. It is expected all the same."""
+        self._grading = Grading(query_count, queries, grades)
+        self.judged = np.bincount(queries, minlength=query_count) > 0
+        findable = ordinals >= 0
+        self._index = index_lists(queries[findable], ordinals[findable], query_count)
+        self._entry_grades = np.append(0, grades[findable])
 
     def values(
-        self, measures: Sequence[Measure], queries: Ints, keys: Ints, valid: Mask, lengths: Ints
+        self, measures: Sequence[Measure], queries: Ints, ordinals: Ints, valid: Mask, lengths: Ints
     ) -> dict[str, Floats]:
         """Each measure for each answer; NaN where the query has no judgment."""
-        slots, entries = self._index.matches(queries, keys)
-        rows, width = slots // keys.shape[1], keys.shape[1]
-        found = _Found(queries, lengths, rows, slots - rows * width + 1, self._entry_grades.take(entries))
+        slots, entries = self._index.matches(queries, ordinals)
+        rows, width = slots // ordinals.shape[1], ordinals.shape[1]
+        found = Found(queries, lengths, rows, slots - rows * width + 1, self._entry_grades.take(entries))
         if not (counted := valid.take(slots)).all():
             found = found.where(counted)
-        unjudged = np.where(self.judged[queries], 0.0, np.nan)
-        cutoffs = {measure.cutoff for measure in measures if measure.cutoff and measure.cutoff < width}
+        values = self._grading.values(measures, found)
+        if (judged := self.judged.take(queries)).all():
+            return values
+        unjudged = np.where(judged, 0.0, np.nan)
+        return {name: each + unjudged for name, each in values.items()}
+
+
+class Grading:
+    """The grades that each query has to give, and so what the judged documents in an answer are worth."""
+
+    def __init__(self, query_count: int, queries: Ints, grades: Ints) -> None:
+        levels = _Levels.of(query_count, queries, grades)
+        self.relevant, self.irrelevant = cache(levels.relevant), cache(levels.irrelevant)
+        self.ideal_gain = cache(levels.ideal_gain)
+
+    def values(self, measures: Sequence[Measure], found: "Found") -> dict[str, Floats]:
+        last_rank = found.ranks.max(initial=0)
+        cutoffs = {measure.cutoff for measure in measures if measure.cutoff and measure.cutoff < last_rank}
         within = {cutoff: found.where(found.ranks <= cutoff) for cutoff in cutoffs}
         return {
-            measure.name: _FORMULAS[measure.family](self, measure, within.get(measure.cutoff or 0, found)) + unjudged
+            measure.name: _FORMULAS[measure.family](self, measure, within.get(measure.cutoff or 0, found))
             for measure in measures
         }
 
@@ -94,7 +107,7 @@ class _Levels:
 
 
 @dataclass(frozen=True, eq=False)
-class _Found:
+class Found:
     """The judged documents in some answers, by row and then by rank. They are few beside the slots."""
 
     queries: Ints
@@ -102,13 +115,13 @@ class _Found:
     rows: Ints
     ranks: Ints
     grades: Ints
-    _by_level: dict[int, "_Found"] = field(default_factory=dict)
+    _by_level: dict[int, "Found"] = field(default_factory=dict)
 
-    def where(self, chosen: Mask) -> "_Found":
+    def where(self, chosen: Mask) -> "Found":
         kept = np.flatnonzero(chosen)
-        return _Found(self.queries, self.lengths, self.rows.take(kept), self.ranks.take(kept), self.grades.take(kept))
+        return Found(self.queries, self.lengths, self.rows.take(kept), self.ranks.take(kept), self.grades.take(kept))
 
-    def relevant(self, measure: Measure) -> "_Found":
+    def relevant(self, measure: Measure) -> "Found":
         if measure.rel not in self._by_level:
             self._by_level[measure.rel] = self.where(self.grades >= measure.rel)
         return self._by_level[measure.rel]
@@ -136,54 +149,55 @@ def _discounts(last_rank: int) -> Floats:
 
 
 def _share(parts: Floats | Ints, wholes: Floats | Ints) -> Floats:
-    shares = parts / np.where(wholes > 0, wholes, 1)
+    shares: Floats = parts / (wholes + (wholes == 0))
     # Rounding can leave a perfect nDCG on either side of 1.
-    return np.where(shares > 1 - 1e-12, 1.0, shares)
+    shares[shares > 1 - 1e-12] = 1
+    return shares
 
 
-def _ndcg(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _ndcg(grading: Grading, measure: Measure, found: Found) -> Floats:
     gains = found.sum(np.maximum(found.grades, 0) * _discounts(int(found.ranks.max(initial=0))).take(found.ranks))
-    return _share(gains, judgments.ideal_gain(measure.cutoff)[found.queries])
+    return _share(gains, grading.ideal_gain(measure.cutoff)[found.queries])
 
 
-def _recall(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
-    return _share(found.relevant(measure).counts, judgments.relevant(measure.rel)[found.queries])
+def _recall(grading: Grading, measure: Measure, found: Found) -> Floats:
+    return _share(found.relevant(measure).counts, grading.relevant(measure.rel)[found.queries])
 
 
-def _precision(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _precision(grading: Grading, measure: Measure, found: Found) -> Floats:
     return found.relevant(measure).counts / (measure.cutoff or 1)
 
 
-def _average_precision(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _average_precision(grading: Grading, measure: Measure, found: Found) -> Floats:
     hits = found.relevant(measure)
-    return _share(hits.sum((hits.before() + 1) / hits.ranks), judgments.relevant(measure.rel)[found.queries])
+    return _share(hits.sum((hits.before() + 1) / hits.ranks), grading.relevant(measure.rel)[found.queries])
 
 
-def _reciprocal_rank(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _reciprocal_rank(grading: Grading, measure: Measure, found: Found) -> Floats:
     hits = found.relevant(measure)
     return np.where(hits.counts > 0, 1 / np.append(hits.ranks, 1).take(hits.starts), 0.0)
 
 
-def _success(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _success(grading: Grading, measure: Measure, found: Found) -> Floats:
     return np.minimum(found.relevant(measure).counts, 1.0)
 
 
-def _judged(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _judged(grading: Grading, measure: Measure, found: Found) -> Floats:
     # trec_eval has no such measure. As in ir_measures, it is a share of what was returned.
     return _share(found.counts, np.minimum(found.lengths, measure.cutoff or 1))
 
 
-def _bpref(judgments: Judgments, measure: Measure, found: _Found) -> Floats:
+def _bpref(grading: Grading, measure: Measure, found: Found) -> Floats:
     assessed = found.where(found.grades >= 0)
     hits = assessed.relevant(measure)
     irrelevant_before = assessed.before()[assessed.grades >= measure.rel] - hits.before()
-    relevant = judgments.relevant(measure.rel)[found.queries]
-    pool = np.minimum(judgments.irrelevant(measure.rel)[found.queries], relevant)
+    relevant = grading.relevant(measure.rel)[found.queries]
+    pool = np.minimum(grading.irrelevant(measure.rel)[found.queries], relevant)
     penalties = _share(np.minimum(irrelevant_before, relevant[hits.rows]), pool[hits.rows])
     return _share(hits.sum(1 - penalties), relevant)
 
 
-_FORMULAS: dict[str, Callable[[Judgments, Measure, _Found], Floats]] = {
+_FORMULAS: dict[str, Callable[[Grading, Measure, Found], Floats]] = {
     "nDCG": _ndcg,
     "R": _recall,
     "P": _precision,

@@ -9,12 +9,13 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from recallbench.loadgen import Outcome
 from recallbench.loadgen.trial import LATE_NS
 from recallbench.scoring.slots import Ints
-from recallbench.stats import BLOCKS, Estimate, Samples, Timings, share_over_time
+from recallbench.stats import BLOCKS, Estimate, Floats, Samples, Timings, share_over_time
 
 Outcomes = NDArray[np.uint8]
 
@@ -162,13 +163,13 @@ class TimeLog:
 
     def add(self, batch: pa.RecordBatch, outcomes: Outcomes) -> tuple[Ints, Timings]:
         """Returns each request's step, and its latency."""
-        steps = (batch["due_ns"].to_numpy() / (self._step_s * 1e9)).astype(np.int64).clip(0, self.steps - 1)
+        due_ns, failed = batch["due_ns"].to_numpy(), outcomes != Outcome.OK
+        steps = (due_ns / (self._step_s * 1e9)).astype(np.int64).clip(0, self.steps - 1)
         cells = np.bincount(steps * len(Outcome) + outcomes, minlength=self.outcomes.size).reshape(self.outcomes.shape)
         self.outcomes += cells
-        answered_ns = batch["answered_ns"].fill_null(0).to_numpy()
-        last_ns = int(answered_ns.max(initial=0, where=outcomes == Outcome.OK))
-        self.last_answer_s = max(self.last_answer_s, last_ns / 1e9)
-        series = self._series(batch, outcomes)
+        answered = _since_due(batch, "answered_ns")
+        self.last_answer_s = max(self.last_answer_s, float((answered + due_ns)[~failed].max(initial=0)) / 1e9)
+        series = self._series(batch, answered, outcomes)
         order = np.argsort(steps.astype(np.uint8), kind="stable")
         sizes = cells.sum(axis=1)
         ends = np.cumsum(sizes)
@@ -203,18 +204,21 @@ class TimeLog:
         p50_ms, p99_ms = self._step_percentiles
         return Timeline(self._step_s, offered_rate, answered_rate, timeout_rate, other_rate, p50_ms, p99_ms, measures)
 
-    def _series(self, batch: pa.RecordBatch, outcomes: Outcomes) -> dict[str, Timings]:
+    def _series(self, batch: pa.RecordBatch, answered: Floats, outcomes: Outcomes) -> dict[str, Timings]:
         failed, timed_out = outcomes != Outcome.OK, outcomes == Outcome.TIMEOUT
-        answered, lag = _since_due(batch, "answered_ns"), _since_due(batch, "sent_ns")
+        lag = _since_due(batch, "sent_ns")
         never_left = np.isnan(lag)
         # A request that expired before it could leave had waited for the whole deadline.
-        waited = np.where(never_left, timed_out * float(self._deadline_ns), lag)
+        waited, ended = lag.copy(), answered.copy()
+        waited[never_left] = ended[never_left] = timed_out[never_left] * self._deadline_ns
         own_lag = np.maximum(waited - batch["blocked_ns"].to_numpy(), 0)
         self.lateness.append(_milliseconds(own_lag[own_lag > LATE_NS]))
-        without_lag = np.where(never_left, waited, answered) - own_lag
+        without_lag = ended - own_lag
         # With no lag, a timeout would have been in time if its answer came soon enough, or if lag was most of its wait.
-        limit = np.where(never_left, self._deadline_ns / 2, self._deadline_ns)
-        excused = timed_out & (without_lag <= limit) & (never_left | (answered > self._deadline_ns))
+        excused = timed_out & (
+            (never_left & (without_lag <= self._deadline_ns / 2))
+            | (~never_left & (without_lag <= self._deadline_ns) & (answered > self._deadline_ns))
+        )
         return {
             "latency": _milliseconds(answered, failed),
             "without_lag": _milliseconds(without_lag, failed & ~excused),
@@ -224,17 +228,14 @@ class TimeLog:
         }
 
 
-def _since_due(batch: pa.RecordBatch, column: str) -> NDArray[np.float64]:
+def _since_due(batch: pa.RecordBatch, column: str) -> Floats:
     """Nanoseconds; NaN where the time is null."""
-    times = batch[column]
-    elapsed: NDArray[np.float64] = (times.fill_null(0).to_numpy() - batch["due_ns"].to_numpy()).astype(np.float64)
-    if times.null_count:
-        elapsed[times.is_null().to_numpy(zero_copy_only=False)] = np.nan
-    return elapsed
+    return np.asarray(pc.subtract(batch[column], batch["due_ns"]).to_numpy(zero_copy_only=False), np.float64)
 
 
-def _milliseconds(nanoseconds: NDArray[np.float64], failed: NDArray[np.bool_] | None = None) -> Timings:
-    milliseconds = (np.maximum(nanoseconds, 0) / 1e6).astype(np.float32)
+def _milliseconds(nanoseconds: Floats, failed: NDArray[np.bool_] | None = None) -> Timings:
+    milliseconds = (nanoseconds / 1e6).astype(np.float32)
+    milliseconds[milliseconds < 0] = 0
     if failed is not None:
         milliseconds[failed] = np.inf
     return milliseconds

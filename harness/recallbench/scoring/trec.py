@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recallbench.base.errors import BadInput, unknown_name
-from recallbench.base.files import require_unused, staged_file
+from recallbench.base.files import require_unused, staged_new_file
 from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset
 from recallbench.records import Phase, Run
@@ -47,7 +47,7 @@ def export_trec(
     phase: Phase = "load" if stage == "delivered" and run.manifest.workload.load else "unloaded"
     query_ids = run.queries.table["id"].combine_chunks().cast(pa.string())
     written = 0
-    with staged_file(Path(path)) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
+    with staged_new_file(Path(path)) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
         for queries, filled, ids in _exact(scorer, dataset) if stage == "exact" else _first(scorer, run, phase):
             rows, places = np.nonzero(filled)
             # trec_eval ignores the rank and sorts by score, so the scores fall strictly.

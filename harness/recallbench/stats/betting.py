@@ -6,11 +6,13 @@ probability at most alpha / 2. The lower bound is the largest m at which it does
 
 With weights, a unit pays w * (x - m), whose expectation is 0 at the weighted mean even if weights and values are
 related. Stakes are capped so that the heaviest unit could not ruin the gambler, wherever it comes and whatever its
-value. That is why concentrated weights widen the interval.
+value. That is why concentrated weights widen the interval. Where chance alone gave the weights, every unit has the same
+mean whatever its weight, so a stake may depend on the unit's own weight, and each is capped by itself.
 """
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,19 +22,23 @@ from recallbench.stats.units import Units
 # The most of the capital that one unit can lose. At 0.5, intervals on near-constant data are twice as wide.
 _STAKE_CAP = 0.99
 _PRECISION = 1e-7
-_BLOCK = 64
+# A long game is played in blocks of this many units, side by side, and so takes few logarithms.
+_BLOCK = 16
+_LONG_GAME = 2048
 
 
 def bounded_mean(units: Units, alpha: float = ALPHA) -> Estimate:
     """The weighted mean, with the betting interval and Hoeffding's beside it."""
     if not len(units):
         return Estimate()
-    mean, shares = units.mean, units.weights / units.weights.max()
+    mean, shares = units.mean, _shares(units)
     goal = math.log(2 / alpha)
-    stakes = _stakes(units.values, shares, goal)
     reach = math.sqrt(goal / 2 * np.square(shares).sum()) / float(shares.sum())
-    low = _lower_bound(units.values, shares, stakes, mean, goal)
-    high = 1 - _lower_bound(1 - units.values, shares, stakes, 1 - mean, goal)
+    values, blocked = _in_blocks(units.values), _in_blocks(shares)
+    bets = _stakes(values, blocked, len(units), goal) * blocked
+    limits = _STAKE_CAP if units.weighted_by_chance else _STAKE_CAP * blocked
+    low = _lower_bound(values, bets, limits, mean, goal)
+    high = 1 - _lower_bound(1 - values, bets, limits, 1 - mean, goal)
     hoeffding = (max(0.0, mean - reach), min(1.0, mean + reach))
     return Estimate(mean, low, max(high, mean), len(units), hoeffding=hoeffding)
 
@@ -43,7 +49,7 @@ def units_needed(units: Units, threshold: float, alpha: float = ALPHA) -> int | 
     if abs(gap) < _PRECISION or not 0 < threshold < 1:
         return None
     values, edge = (units.values, threshold) if gap > 0 else (1 - units.values, 1 - threshold)
-    payoffs = units.weights / units.weights.max() * (values - edge)
+    payoffs = (values - edge) * (1 if units.weighted_by_chance else _shares(units))
     # The best constant stake, and the growth of the capital for each unit at that stake.
     kelly = min(payoffs.mean() / np.square(payoffs).mean(), _STAKE_CAP / edge)
     growth = max(float(np.log1p(kelly * part * payoffs).mean()) for part in (0.25, 0.5, 0.75, 1))
@@ -53,59 +59,78 @@ def units_needed(units: Units, threshold: float, alpha: float = ALPHA) -> int | 
     return int(math.ceil(needed / step) * step)
 
 
-def _stakes(values: Floats, shares: Floats, goal: float) -> Floats:
+def _shares(units: Units) -> Floats:
+    shares: Floats = units.weights / units.weights.max()
+    return shares
+
+
+def _in_blocks(by_unit: Floats) -> Floats:
+    """[place in its block, block]. The last block is filled with zeros: units of no weight, which change nothing."""
+    size = _BLOCK if len(by_unit) >= _LONG_GAME else 1
+    return np.append(by_unit, np.zeros(-len(by_unit) % size)).reshape(-1, size).T.copy()
+
+
+def _running_totals(terms: Floats, start: float) -> Floats:
+    """Of terms in blocks, which it overwrites."""
+    for before, totals in pairwise(terms):
+        totals += before
+    terms += np.cumsum(terms[-1]) - terms[-1] + start
+    return terms
+
+
+def _stakes(values: Floats, shares: Floats, count: int, goal: float) -> Floats:
     """Each unit's stake, from the variance of the units before it. One imagined unit of the widest spread starts it."""
-    typical = float(shares.mean())
-    running_mean = (typical / 2 + np.cumsum(shares * values)) / (typical + np.cumsum(shares))
-    squares = np.square(shares * (values - running_mean))
-    before = np.concatenate([[0], np.cumsum(squares[:-1])])
-    variance = (np.square(shares).mean() / 4 + before) / np.arange(1, len(values) + 1)
-    stakes: Floats = np.sqrt(2 * goal / (len(values) * variance))
+    typical = float(shares.sum()) / count
+    means = _running_totals(shares * values, typical / 2) / _running_totals(shares.copy(), typical)
+    squares = np.square(shares * (values - means))
+    before = _running_totals(squares.copy(), np.square(shares).sum() / count / 4) - squares
+    places = np.arange(1.0, len(values) + 1)[:, None] + np.arange(0.0, values.size, len(values))
+    stakes: Floats = np.sqrt(2 * goal / count * places / before)
     return stakes
 
 
-def _lower_bound(values: Floats, shares: Floats, stakes: Floats, mean: float, goal: float) -> float:
+def _lower_bound(values: Floats, bets: Floats, limits: Floats | float, mean: float, goal: float) -> float:
+    """`limits` are the most of the capital that each unit may lose."""
+    if mean <= _PRECISION:
+        return 0.0
+    boldest = bets.max()
+
+    def capped(candidate: float) -> Floats:
+        most = limits / candidate
+        return bets if np.all(most >= boldest) else np.minimum(bets, most)
+
     def surplus(candidate: float) -> float:
         payoffs = values - candidate
-        payoffs *= shares
-        payoffs *= np.minimum(stakes, _STAKE_CAP / candidate)
-        return _peak(np.log1p(payoffs, out=payoffs)) - goal
+        payoffs *= capped(candidate)
+        return _peak(payoffs) - goal
 
-    # Step down from the mean until a candidate is refuted.
-    high, above = mean, None
-    step = 2 * goal / float((np.minimum(stakes, _STAKE_CAP / max(mean, _PRECISION)) * shares).sum())
-    while high > _PRECISION:
-        low = max(high - step, high / 8)
-        if (below := surplus(low)) >= 0:
-            return _crossing(surplus, low, below, high, surplus(high) if above is None else above)
-        high, above, step = low, below, 2 * step
-    return 0.0
+    # The stakes are made for a bound about this far from the mean.
+    slope = float(capped(mean).sum())
+    return _crossing(surplus, mean, mean - 2 * goal / slope, slope)
 
 
-def _peak(steps: Floats) -> float:
-    """The highest running total. That is slow to compute, so it is done only in the blocks that could hold the peak."""
-    if len(steps) < _BLOCK**2:
-        return float(np.cumsum(steps).max())
-    whole = len(steps) - len(steps) % _BLOCK
-    blocks = steps[:whole].reshape(-1, _BLOCK)
-    totals = np.einsum("ij->i", blocks)
-    ends = np.cumsum(totals)
-    # No total in a block exceeds its last by more than all the block's falls.
-    possible = ends + (np.einsum("ij->i", np.abs(blocks)) - totals) / 2 >= ends.max()
-    within = np.cumsum(blocks[possible], axis=1).max(axis=1) + (ends - totals)[possible]
-    return float(max(within.max(initial=ends.max()), ends[-1] + np.cumsum(steps[whole:]).max(initial=0)))
+def _peak(payoffs: Floats) -> float:
+    """The log of the highest capital, from each unit's gain as a share of it, in blocks. It overwrites them."""
+    payoffs += 1
+    for before, capitals in pairwise(payoffs):
+        capitals *= before
+    by_block = np.log(payoffs[-1])
+    return float((np.cumsum(by_block) - by_block + np.log(payoffs.max(axis=0))).max())
 
 
-def _crossing(falling: Callable[[float], float], low: float, at_low: float, high: float, at_high: float) -> float:
-    """Where a falling function crosses 0, by the Illinois method. It errs low, which is the safe side."""
-    if at_high >= 0:
-        return high
-    moved = 0
-    while high - low > _PRECISION and at_low > _PRECISION:
-        middle = low + (high - low) * at_low / (at_low - at_high)
-        middle = min(max(middle, low + _PRECISION / 2), high - _PRECISION / 2)
-        if (found := falling(middle)) >= 0:
-            low, at_low, at_high, moved = middle, found, at_high / 2 if moved > 0 else at_high, 1
-        else:
-            high, at_high, at_low, moved = middle, found, at_low / 2 if moved < 0 else at_low, -1
+def _crossing(falling: Callable[[float], float], high: float, guess: float, slope: float) -> float:
+    """Where a function falls through 0, between 0 and `high`: by secants, or by halving where they lead outside.
+
+    It errs low, which is the safe side.
+    """
+    low, last = 0.0, None
+    while high - low > _PRECISION:
+        point = guess if low + _PRECISION / 4 < guess < high else (low + high) / 2
+        found = falling(point)
+        low, high = (point, high) if found >= 0 else (low, point)
+        if last:
+            slope = (last[1] - found) / (point - last[0])
+        if 0 <= found <= slope * _PRECISION:
+            break
+        guess, last = point + found / slope - _PRECISION / 2 if slope > 0 else high, (point, found)
     return low

@@ -113,7 +113,7 @@ def holm(differences: Sequence[Callable[[float], Estimate]], alpha: float = ALPH
 
 
 def _halved(differences: Units) -> Units:
-    return Units((differences.values + 1) / 2, differences.weights)
+    return replace(differences, values=(differences.values + 1) / 2)
 
 
 def _over(numerator: float | None, denominator: float | None) -> float | None:

@@ -15,18 +15,22 @@ class Units:
 
     values: Floats
     weights: Floats
+    # The weights say nothing of the values, as when a shuffled load ends part of the way through a pass.
+    weighted_by_chance: bool = False
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats, numbers: NDArray[np.integer]) -> Self:
+    def of(cls, values: Floats, weights: Floats, numbers: NDArray[np.integer], by_chance: bool = False) -> Self:
         """Pool queries that share a number from `unit_numbers`. A NaN value or a weight of 0 leaves a query out."""
-        kept = ~np.isnan(values) & (weights > 0)
-        values, weights, numbers = values[kept], weights[kept], numbers[kept]
+        if not (kept := ~np.isnan(values) & (weights > 0)).all():
+            values, weights, numbers = values[kept], weights[kept], numbers[kept]
         if len(numbers) and numbers.max() > 8 * len(numbers):
             # A small slice of many queries must not cost as much as all of them.
             numbers = np.unique(numbers, return_inverse=True)[1]
-        totals = np.bincount(numbers, weights).astype(np.float64)
-        present = totals > 0
-        return cls(np.bincount(numbers, values * weights)[present] / totals[present], totals[present])
+        sums, totals = (np.asarray(np.bincount(numbers, terms), np.float64) for terms in (values * weights, weights))
+        if not (present := totals > 0).all():
+            sums, totals = sums[present], totals[present]
+        # The size of a group is no matter of chance.
+        return cls(sums / totals, totals, by_chance and len(totals) == len(numbers))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -34,7 +38,8 @@ class Units:
     @property
     def mean(self) -> float:
         # Rounding must not move the mean of equal values off that value.
-        return float(np.clip(np.average(self.values, weights=self.weights), self.values.min(), self.values.max()))
+        mean = (self.values * self.weights).sum() / self.weights.sum()
+        return float(min(max(mean, self.values.min()), self.values.max()))
 
 
 def unit_numbers(keys: NDArray[np.int64], seed: int = 0) -> NDArray[np.int64]:
