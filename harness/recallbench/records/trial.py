@@ -47,8 +47,9 @@ class Trial:
         """The log, at most `rows` at a time. `query` is the row in the run's query list, or -1 in a warm-up."""
         for piece in self._pieces():
             try:
-                with pq.ParquetFile(piece) as file:
-                    yield from file.iter_batches(rows, columns=columns)
+                # Scoring reads ahead on a thread of its own, so Arrow's threads would only add CPU time.
+                with pq.ParquetFile(piece, pre_buffer=False) as file:
+                    yield from file.iter_batches(rows, columns=columns, use_threads=False)
             except (pa.ArrowException, OSError) as error:
                 raise BadInput(f"The log piece {piece} is damaged: {error}") from error
 
