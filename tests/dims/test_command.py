@@ -19,18 +19,21 @@ def test_scifact_gives_the_known_figures(tmp_path):
     files = {"corpus": vectors / "corpus.npy", "queries": vectors / "queries.npy"}
     data = import_dataset(tmp_path / "data", public_data("scifact"), metric="cosine", **files)
     flags = ("--dims", "32,64,128,256", "--method", "pca,truncate", "--split", "test")
-    found = recallbench_json("dims", data.path, *flags, cwd=tmp_path, code=1)
-    # Its 300 test queries are too few to confirm a loss under 0.01.
-    assert (found["selection"]["name"], found["confirmation"]["verdict"]) == ("svd-256", "undecided")
+    found = recallbench_json("dims", data.path, *flags, cwd=tmp_path)
     known = {"truncate": [0.3371, 0.4841, 0.6016, 0.6349], "pca": [0.4530, 0.5404, 0.6107, 0.6370]}
-    # Centring loses here, so these are added. The figures are from numpy's eigenvectors of the uncentred corpus.
-    known["svd"] = [0.4565, 0.5590, 0.6356, 0.6437]
     for method, figures in known.items():
         rows = [row for row in found["candidates"] if row["method"] == method]
         assert [row["exact_measures"]["nDCG@10"]["value"] for row in rows] == pytest.approx(figures, abs=0.002)
         assert [row["vector_bytes"] for row in rows] == [5183 * dim * 4 for dim in (32, 64, 128, 256)]
     assert DimsRecord.load(tmp_path / found["path"]).to_json() == found
     assert data.test_uses() == 1
+
+    # Centring loses here, so with no --method it is tried without. These are from NumPy's uncentred eigenvectors.
+    found = recallbench_json("dims", data.path, "--dims", "128,256", "--split", "test", cwd=tmp_path, code=1)
+    figures = [row["exact_measures"]["nDCG@10"]["value"] for row in found["candidates"] if row["method"] == "svd"]
+    assert figures == pytest.approx([0.6356, 0.6437], abs=0.002)
+    # Its 300 test queries are too few to confirm a loss under 0.01.
+    assert (found["selection"]["name"], found["confirmation"]["verdict"]) == ("svd-256", "undecided")
 
 
 def test_candidates_go_through_a_backend_under_load(world, data, tmp_path):

@@ -61,11 +61,11 @@ class _ExactStudy:
         self._baseline_recipes = baseline.recipes
         shown = self._protocol(settings.split)
         selecting = self._protocol("validation") if can_score(data, "validation", settings.filter) else None
-        if selecting and "svd" not in settings.methods and self._centring_harms(candidates, selecting):
+        if selecting and not settings.method and self._centring_harms(candidates, selecting):
             self._progress.say(
                 f"Centring alone lowers {selecting.measure}, so svd, which is PCA without it, is tried too."
             )
-            _, candidates = plan_candidates(data, replace(settings, method=[*settings.methods, "svd"]), self._progress)
+            _, candidates = plan_candidates(data, replace(settings, method=["pca", "svd"]), self._progress)
         if settings.split != "validation" and data.manifest.counts.test:
             data.note_test_use(f"dims --split {settings.split}, {len(candidates)} candidates")
         rows = []
