@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 from recallbench.base.limits import MAX_K
 from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset, Queries, ids_as
+from recallbench.data.batches import flags
 from recallbench.loadgen import Outcome
 from recallbench.reference import Eligibility, exact_reference, pair_scores, tie_tolerances
+from recallbench.reference.arrays import spans
 from recallbench.scoring.batches import batch_rows
 from recallbench.scoring.faults import CheckedSlots, FaultTest, check_slots
 from recallbench.scoring.index_quality import ExactLists, Ranks
@@ -77,11 +79,12 @@ class AnswerScorer:
         self.columns = ["query", "outcome", "ids", *(["versions"] if self._documents.versioned else [])]
         self._eligibility = eligibility = eligibility or Eligibility(dataset, queries)
         judgments = dataset.judgments if judgments is None else judgments
-        self._judgments = judgments and _expected_judgments(judgments, dataset, queries, eligibility)
-        self.judged: Mask = self._judgments.judged if self._judgments else np.zeros(len(queries), np.bool_)
-        self.measures = choose_measures(k, bool(self.judged.any()), measures)
-        self._index_measures = [measure for measure in self.measures if not measure.needs_judgments]
-        self._task_measures = [measure for measure in self.measures if measure.needs_judgments]
+        judgments = judgments and _of_queries(judgments, queries)
+        requested = list(measures)
+        # A measure that cannot be given is refused before the reference is computed.
+        cutoffs = {
+            each.cutoff or k for each in choose_measures(k, bool(judgments), requested) if not each.needs_judgments
+        }
 
         # The one place beyond k shows whether anything outside a list can tie with its end.
         depth = min(k + 1, MAX_K)
@@ -90,7 +93,6 @@ class AnswerScorer:
         )
         self.populations: Ints | None = reference.populations
         self.selectivities = eligibility.selectivities(reference.populations)
-        cutoffs = {measure.cutoff or k for measure in self._index_measures}
         self._exact = ExactLists(
             reference.ordinals,
             reference.scores,
@@ -101,6 +103,12 @@ class AnswerScorer:
         self._ordinals = OrdinalFinder(self._documents)
         self._pads = self._documents.ordinals(pa.array([-1]))[0] < 0
         self._restricted = reference.populations < len(self._documents)
+
+        self._judgments = self._expected(judgments, queries) if judgments else None
+        self.judged: Mask = self._judgments.judged if self._judgments else np.zeros(len(queries), np.bool_)
+        self.measures = choose_measures(k, bool(self.judged.any()), requested)
+        self._index_measures = [measure for measure in self.measures if not measure.needs_judgments]
+        self._task_measures = [measure for measure in self.measures if measure.needs_judgments]
 
     def score(self, batch: pa.RecordBatch, deadline_s: float | None = None) -> ScoredAnswers:
         """`query` is the row in the query list. With a deadline, the batch needs `due_ns` and `answered_ns` too."""
@@ -128,6 +136,22 @@ class AnswerScorer:
             parts.append(self._judgments.values(self._task_measures, queries, ordinals, filled, count_by_row(filled)))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
+    def _expected(self, judgments: pa.Table, queries: Queries) -> Judgments:
+        """Less the documents that a query's filter, time or exclusions rule out."""
+        rows, ordinals = judgments["row"].to_numpy(), self._documents.ordinals(judgments["doc_id"])
+        # Whatever is in the exact list is eligible, and a filter that serves one query is dear to test.
+        doubtful = np.flatnonzero(self._restricted[rows] & (ordinals >= 0))
+        pieces = (doubtful[span] for span in spans(len(doubtful), batch_rows(self.k)))
+        listed = [(self.reference.ordinals[rows[each]] == ordinals[each, None]).any(axis=1) for each in pieces]
+        doubtful = doubtful[~np.concatenate([np.empty(0, np.bool_), *listed])]
+        expected = np.ones(len(rows), np.bool_)
+        if len(doubtful):
+            expected[doubtful] = self._eligibility.allows(rows[doubtful], ordinals[doubtful])
+        # A document with no vector has no attributes for a filter to test, so only an exclusion can rule it out.
+        absent = np.flatnonzero(ordinals < 0)
+        expected[absent] = ~_excluded(queries, rows[absent], judgments["doc_id"].take(absent))
+        return Judgments(len(queries), rows[expected], ordinals[expected], judgments["grade"].to_numpy()[expected])
+
     def _fault_tests(self, queries: Ints, slots: Slots, ranks: Ranks) -> dict[str, FaultTest]:
         def ineligible(valid: Mask) -> Mask:
             found = np.zeros(valid.shape, np.bool_)
@@ -151,17 +175,10 @@ def rows_of(query_ids: pa.ChunkedArray, known: pa.Array | pa.ChunkedArray) -> In
     return rows.astype(np.int64)
 
 
-def _expected_judgments(table: pa.Table, dataset: Dataset, queries: Queries, eligibility: Eligibility) -> Judgments:
-    """The judgments of these queries, less the documents that a query's filter, time or exclusions rule out."""
-    rows = rows_of(table["query_id"], queries.table["id"])
-    table, rows = table.filter(rows >= 0), rows[rows >= 0]
-    ordinals = dataset.documents.ordinals(table["doc_id"])
-    expected = eligibility.allows(rows, ordinals)
-    # A document with no vector has no attributes for a filter to test, so only an exclusion can rule it out.
-    absent = np.flatnonzero(ordinals < 0)
-    expected[absent] = ~_excluded(queries, rows[absent], table["doc_id"].take(absent))
-    ordinals, grades = ordinals[expected], table["grade"].to_numpy()[expected]
-    return Judgments(len(queries), rows[expected], ordinals, grades)
+def _of_queries(judgments: pa.Table, queries: Queries) -> pa.Table:
+    """The judgments of these queries, each with its query's `row`."""
+    rows = rows_of(judgments["query_id"], queries.table["id"])
+    return judgments.select(["doc_id", "grade"]).append_column("row", pa.array(rows)).filter(rows >= 0)
 
 
 def _excluded(queries: Queries, rows: Ints, ids: pa.ChunkedArray) -> Mask:
@@ -173,13 +190,9 @@ def _excluded(queries: Queries, rows: Ints, ids: pa.ChunkedArray) -> Mask:
         return pc.binary_join_element_wise(queries.cast(pa.string()), documents.cast(pa.string()), " ")
 
     excluded = pairs(pc.list_parent_indices(lists), lists.flatten())
-    return _mask(pc.is_in(pairs(pa.array(rows), ids.combine_chunks()), excluded))
+    return flags(pc.is_in(pairs(pa.array(rows), ids.combine_chunks()), excluded))
 
 
 def fault_counts(checked: CheckedSlots) -> dict[str, Ints]:
     none = np.zeros(len(checked.valid), np.int64)
     return {fault: count_by_row(found) if found.any() else none for fault, found in checked.faults.items()}
-
-
-def _mask(booleans: pa.Array) -> Mask:
-    return np.asarray(booleans.to_numpy(zero_copy_only=False), np.bool_)

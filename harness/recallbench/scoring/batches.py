@@ -1,5 +1,6 @@
 """Cutting a log into batches of the right size, and scoring several at once."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,13 +26,19 @@ def batch_rows(k: int) -> int:
     return min(_SLOTS_AT_ONCE // k, _MOST_ROWS)
 
 
+def even_batch_rows(k: int, requests: int) -> int:
+    """`batch_rows`, or fewer so that every thread gets the same work."""
+    rounds = math.ceil(requests / (batch_rows(k) * _threads()))
+    return math.ceil(requests / (rounds * _threads()))
+
+
 def joined(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
     """Join small batches until they near `rows`. A slow run's pieces are tiny, and each call has a fixed cost."""
     waiting: list[pa.RecordBatch] = []
     count = 0
     for batch in batches:
         waiting.append(batch)
-        if (count := count + len(batch)) >= rows // 2:
+        if 2 * (count := count + len(batch)) >= rows:
             yield pa.concat_batches(waiting) if len(waiting) > 1 else batch
             waiting, count = [], 0
     if count:
@@ -44,7 +51,7 @@ def in_threads(
     """Each batch with its result, in order, so that sums do not depend on timing. Only a few are held at once."""
     # Without this block, which is never touched, each batch's arrays can go back to the system and be faulted in again.
     np.empty(_KEPT_BLOCK_BYTES, np.uint8)
-    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    threads = _threads()
     started: deque[tuple[pa.RecordBatch, Future[T]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in _read_ahead(iter(batches)):
@@ -54,6 +61,10 @@ def in_threads(
                 yield oldest, result.result()
         for batch, result in started:
             yield batch, result.result()
+
+
+def _threads() -> int:
+    return min(_MOST_THREADS, os.cpu_count() or 1)
 
 
 def _read_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -80,7 +80,8 @@ def _text_words(ids: pa.Array) -> tuple[Words, bool]:
     offsets = np.frombuffer(offset_bytes, np.int32, len(ids) + 1, 4 * ids.offset)
     # Casting a slice would also make a view for each string that comes before it.
     own = pa.StringArray.from_buffers(len(ids), pa.py_buffer(offsets), text_bytes)
-    _, view_bytes, *long_texts = own.cast(pa.string_view()).buffers()
+    # The system's allocator has memory ready from NumPy's arrays. Arrow's own would take fresh pages on each thread.
+    _, view_bytes, *long_texts = own.cast(pa.string_view(), memory_pool=pa.system_memory_pool()).buffers()
     words = np.frombuffer(view_bytes, np.uint64, 2 * len(ids)).reshape(-1, 2)
     if not long_texts or not len(long := np.flatnonzero((lengths := np.diff(offsets)) > _VIEW_BYTES)):
         return words, True

@@ -12,7 +12,7 @@ from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset, Queries, ids_as
 from recallbench.loadgen import Outcome
 from recallbench.scoring.answers import AnswerScorer, Scorer, rows_of
-from recallbench.scoring.batches import batch_rows, in_threads, joined
+from recallbench.scoring.batches import even_batch_rows, in_threads, joined
 from recallbench.scoring.findings import Blame, Finding
 from recallbench.scoring.judged_answers import JudgmentScorer
 from recallbench.scoring.measures import Measure
@@ -65,8 +65,9 @@ def score_results(
     if not listed.has_vector.any():
         raise BadInput("None of these queries has a vector, so nothing can be scored.")
     tally = Tally(scorer)
-    with progress.step("Scoring", int(sendable.sum()) + len(absent)) as advance:
-        batches = _batches(results, np.where(sendable, rows, -1), absent, batch_rows(k))
+    requests = int(sendable.sum()) + len(absent)
+    with progress.step("Scoring", requests) as advance:
+        batches = _batches(results, np.where(sendable, rows, -1), absent, even_batch_rows(k, requests))
         for batch, scored in in_threads(scorer.score, batches):
             tally.add(scored)
             advance(len(batch))

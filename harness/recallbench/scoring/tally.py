@@ -21,7 +21,7 @@ class Tally:
         self._scorer = scorer
         self.outcomes = np.zeros((count, len(Outcome)), np.int64)
         # Those of them made at a moment when writes had left the query nothing eligible.
-        self.apart = np.zeros_like(self.outcomes)
+        self.apart = np.zeros(self.outcomes.shape, np.int64)
         self.sums = {measure.name: np.zeros(count) for measure in scorer.measures}
         self.latency_sums_ms = np.zeros(count)
         self.faults: dict[str, int] = {}

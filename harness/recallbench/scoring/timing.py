@@ -158,7 +158,7 @@ class TimeLog:
         self._deadline_ns = round(deadline_s * 1e9)
         self._step_s = max(duration_s, 1e-9) / self.steps
         self._parts: dict[tuple[str, int], list[Timings]] = defaultdict(list)
-        self._blocks: dict[str, list[Timings]] = {}
+        self._blocks: dict[str, list[Timings]] = {name: [] for name in _SERIES}
         self._step_percentiles: list[list[float | None]] = [[], []]
 
     def add(self, batch: pa.RecordBatch, outcomes: Outcomes) -> tuple[Ints, Timings]:
@@ -188,8 +188,9 @@ class TimeLog:
                 percentiles.append(round(value, 4) if math.isfinite(value) else None)
         for name in _SERIES:
             self._parts[name, self.steps - 1].append(np.full(self.unlogged, np.inf, np.float32))
-            self._blocks[name] = []
-            for steps in np.arange(self.steps).reshape(BLOCKS, -1).tolist():
+        # In order of time, as the parts were made, so that each block reuses the memory of the one before.
+        for steps in np.arange(self.steps).reshape(BLOCKS, -1).tolist():
+            for name in _SERIES:
                 parts = [part for step in steps for part in self._parts.pop((name, step), [])]
                 self._blocks[name].append(np.concatenate([np.empty(0, np.float32), *parts]))
 
