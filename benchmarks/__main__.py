@@ -29,7 +29,7 @@ COMMANDS = (
     "metrics",
     "study",
     "report",
-    "commands",
+    "commands --all-functions",
 )
 
 

@@ -238,7 +238,8 @@ def compare(row: str, folder: Path, threads: int) -> bool:
     runs: dict[str, list[Timed]] = {side: [] for side in ("ours", *peers, *(["floor"] if row in FILTER_ROWS else []))}
     for repeat in range(SHORT_REPEATS):
         for side, done in runs.items():
-            if not repeat or done[0].seconds < SHORT_S:
+            # With an array, FAISS takes from 1 to 5 s on the same job, so one run could flatter us.
+            if not repeat or side == "array" or done[0].seconds < SHORT_S:
                 done.append(measure(side, folder, row, threads))
     median = {side: sorted(done, key=lambda timed: timed.seconds)[len(done) // 2] for side, done in runs.items()}
     ours, agree = median["ours"], True
