@@ -43,7 +43,7 @@ def test_pods_are_confined_and_only_workers_reach_locust(objects, pods):
     for pod in pods.values():
         assert pod["spec"]["securityContext"]["runAsNonRoot"]
         for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
-            assert container["image"] == "recallbench:0.1.0"
+            assert container["image"] == "recallbench:0.2.0"
             assert container["resources"]["limits"].keys() == {"cpu", "memory"}
             assert container["securityContext"]["readOnlyRootFilesystem"]
             assert "ports" not in container or {"readinessProbe", "livenessProbe"} <= container.keys()

@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 images:
   # Change these to the registry that you push to.
-  - {name: recallbench, newName: recallbench, newTag: 0.1.0}
+  - {name: recallbench, newName: recallbench, newTag: 0.2.0}
 labels:
   - pairs: {app.kubernetes.io/name: recallbench}
     includeTemplates: true
