@@ -134,7 +134,20 @@ STEPS = (
         "metrics_listen='127.0.0.1:0', metrics_linger=0))",
     ),
 )
-_OF_BOTH = ("import", "reference", "run", "score", "score --results", "report", "dims")
+_OF_BOTH = (
+    "import",
+    "reference",
+    "run",
+    "score",
+    "score --results",
+    "report",
+    "dims",
+    "replay",
+    "selectivity",
+    "tune",
+    "capacity",
+    "watch",
+)
 PARTS = {
     "queries": Part(
         "2,000 x 32, k = 10, a different filter for each query",
@@ -146,7 +159,7 @@ PARTS = {
         "1,536 dimensions, k = 1,000, 100 queries",
         {"2,000 documents": (2_000, 1536, 100, False), "20,000 documents": (20_000, 1536, 100, False)},
         1000,
-        (*_OF_BOTH, "export", "replay", "selectivity", "tune", "capacity", "check", "watch"),
+        (*_OF_BOTH, "export", "check"),
     ),
 }
 

@@ -1,6 +1,9 @@
 import os
+import resource
 import signal
+import sys
 
+import psutil
 import pytest
 
 # Before a database's client can start gRPC with fork handlers, which would crash a server started as another user.
@@ -50,3 +53,15 @@ def pytest_configure():
     # Hypothesis also draws literals from whichever of our modules are imported, so the examples would depend on
     # which tests ran earlier in the process. It has no setting for that.
     providers._get_local_constants = lambda: providers._local_constants
+
+
+@pytest.fixture(scope="module")
+def capped_memory():
+    """Believing a header's count then raises MemoryError, where it would have swapped. Only Linux enforces this."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 4 * 2**30, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, before)

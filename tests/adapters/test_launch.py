@@ -10,7 +10,7 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from recallbench.adapters import AdapterClient, AdapterSpec, start_adapter
+from recallbench.adapters import AdapterClient, AdapterSpec, launch, start_adapter
 from recallbench.adapters.server.access import free_port, listening_place
 from recallbench.adapters.testing import serving
 from recallbench.base.errors import BadInput, RunFailed
@@ -179,3 +179,17 @@ def test_a_load_passes_mutual_tls_and_a_token_and_records_neither(transport, ide
     written = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
     for secret in (b"open-sesame", client["tls_key"].read_bytes().splitlines()[1]):
         assert secret not in written + (done.stdout + done.stderr).encode()
+
+
+def test_python_ends_though_an_adapter_was_left_open():
+    script = "from recallbench.adapters import *; block = start_adapter(AdapterSpec('null')); block.__enter__()"
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+def test_an_adapter_that_had_to_be_killed_is_not_said_to_have_crashed(monkeypatch):
+    monkeypatch.setattr(launch, "STOP_GRACE_S", 0.05)
+    stuck = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); time.sleep(60)"
+    with subprocess.Popen([sys.executable, "-c", stuck], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        adapter = launch.AdapterProcess(process)
+        assert (adapter.stop(), process.wait(), adapter.stop()) == (False, -9, False)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from recallbench.adapters import Config, Param, make_backend
 from recallbench.base.errors import BadInput
 
+pytestmark = pytest.mark.usefixtures("capped_memory")
+
 HEAD = "from recallbench.adapters import *\nclass Mine(Backend):\n    search = stats = lambda self: None\n"
 
 

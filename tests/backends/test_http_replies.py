@@ -13,6 +13,8 @@ from recallbench.adapters import Config, Params, Query, make_backend
 from recallbench.base.errors import BadInput, RunFailed
 from tests.backends.test_http import QUERY, mock
 
+pytestmark = pytest.mark.usefixtures("capped_memory")
+
 API = """
 id_type = "integer"
 body = '{"v": "{{vector}}", "n": "{{k}}"}'

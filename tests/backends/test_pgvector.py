@@ -236,6 +236,21 @@ def test_a_partial_index_is_measured_on_its_own_rows_once_it_is_named(shop):
             assert ("using live" in client.stats(params).evidence["plan"]) == bool(params)
 
 
+def test_a_named_partial_index_is_the_one_that_is_weighed_and_proved(shop):
+    shop[1].execute("""
+        CREATE TABLE halves AS SELECT n AS id, ARRAY[n, 0]::ext.vector(2) AS v FROM generate_series(1, 900) AS n;
+        CREATE INDEX low ON halves USING hnsw (v ext.vector_l2_ops) WHERE id <= 9;
+        CREATE INDEX high ON halves USING hnsw (v ext.vector_l2_ops) WHERE id > 9
+    """)
+    [sizes] = shop[1].execute("SELECT pg_table_size('low'), pg_table_size('high')").fetchall()
+    with attached(shop, table="halves", id="id", partial="low") as client:
+        memory = client.stats({"planner": "index"}).memory_bytes
+        assert (memory["index"], memory["other_indexes"]) == sizes
+        shop[1].execute("CREATE INDEX whole ON halves USING hnsw (v ext.vector_l2_ops); DROP INDEX low")
+        with pytest.raises(RunFailed, match=r"not use the named hnsw index.*using whole"):
+            client.stats({"planner": "index"})
+
+
 def test_an_index_that_leaves_out_only_null_vectors_is_of_the_whole_table(shop):
     shop[1].execute("""
         CREATE TABLE sparse AS SELECT 1 AS id, '[3,4]'::ext.vector(2) AS v UNION ALL SELECT 2, NULL::ext.vector(2);

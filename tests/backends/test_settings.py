@@ -12,6 +12,8 @@ from recallbench.adapters.redaction import Redactor
 from recallbench.base.errors import BadInput
 from tests.support import ROOT
 
+pytestmark = pytest.mark.usefixtures("capped_memory")
+
 # The library that each needs, and the scheme of its address.
 BACKENDS = {
     "faiss": ("faiss", None),

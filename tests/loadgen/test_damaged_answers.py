@@ -16,6 +16,8 @@ from recallbench.loadgen.twins import frame_ids
 from recallbench.loadgen.wire import ID_BASE
 from recallbench.v1.retrieval_pb2 import Failure, SearchResponse, SearchStreamResponse
 
+pytestmark = pytest.mark.usefixtures("capped_memory")
+
 IDS = [ID_BASE + number for number in range(4)]
 ANSWERS = [
     SearchResponse(request_id=IDS[0], int_ids=[5, 300, -1], scores=[0.5, 1, 2], queue_ns=3, backend_ns=70_000),

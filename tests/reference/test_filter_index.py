@@ -94,3 +94,15 @@ def test_integers_with_no_nulls_and_with_gaps_give_the_rows_of_a_scan(lowest, sp
 def test_a_value_that_is_listed_twice_counts_its_rows_once():
     tree = Filter(one_of={"column": "x", "values": [{"real": 0.0}, {"real": -0.0}]})
     assert FilterIndex(pa.table({"x": [0.0, -0.0, 1.0]}), 1_000).count(tree) == 2
+
+
+@pytest.mark.parametrize("operator", ["=", "<>", "<", "<=", ">", ">="])
+@pytest.mark.parametrize("constant", [0, 1, 3, 4])
+def test_nan_is_unequal_to_everything_whether_or_not_its_column_is_sorted(operator, constant):
+    numbers = [3.0, np.nan, 1.0, None, 2.0, -np.nan]
+    table = pa.table({"x": numbers})
+    condition = parse_filter(f"x {operator} {constant}", table.schema)
+    holds = {"=": np.equal, "<>": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater}
+    test = holds.get(operator, np.greater_equal)
+    passing = [row for row, number in enumerate(numbers) if number is not None and test(number, constant)]
+    assert [FilterIndex(table, filters).rows(condition).tolist() for filters in (0, 1_000)] == [passing, passing]

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from recallbench.base.errors import BadInput, RunFailed
 from recallbench.loadgen import Load, Outcome
 from recallbench.scoring import score_run
+from recallbench.studies.pairing import Pairing
 from tests.scoring.runs import line_dataset, make_run, request, start_run, timeout, write_trial
 
 TEN = list(range(10))
@@ -185,3 +187,18 @@ def test_a_query_asked_twice_widens_the_interval_unless_chance_chose_it(tmp_path
     log = [request(query, list(range(10))) for query in [*range(51), 7]]
     scores = score_run(make_run(tmp_path, dataset, log, load=Load(rate=1000, duration_s=0.052, mix=mix)))
     assert round(scores.measures["ann_recall@10"].low, 2) == low
+
+
+@pytest.mark.parametrize(("other_mix", "narrower"), [("shuffled", True), ("weighted", False)])
+def test_only_whole_shuffled_runs_are_spared_the_width_that_a_repeat_adds(tmp_path, other_mix, narrower):
+    dataset = line_dataset(tmp_path, queries=51)
+    log = [request(query, list(range(10))) for query in [*range(51), 7]]
+    a, b, wide = (
+        score_run(make_run(tmp_path, dataset, log, load=Load(rate=1000, duration_s=0.052, mix=mix)))
+        for mix in ("shuffled", other_mix, "weighted")
+    )
+    measure, a_slice = "ann_recall@10", np.arange(40)
+    paired, widely = Pairing(a, b, measure), Pairing(wide, wide, measure)
+    assert (paired.difference().low > widely.difference().low) == narrower
+    assert paired.difference(rows=a_slice) == widely.difference(rows=a_slice)
+    assert a.per_query.estimate(measure, rows=a_slice) == wide.per_query.estimate(measure, rows=a_slice)

@@ -114,3 +114,10 @@ def test_an_id_with_a_space_is_refused_and_nothing_is_written(tmp_path):
     with pytest.raises(BadInput, match="'a b'"):
         export_trec(make_run(tmp_path, dataset, [request(0, ["a b"])]), tmp_path / "out.trec")
     assert not (tmp_path / "out.trec").exists()
+
+
+def test_queries_with_no_answer_and_no_judgment_that_could_match_score_zero(monkeypatch):
+    monkeypatch.setattr("recallbench.scoring.batches._threads", lambda: 2)
+    judged = judgment_table([*((query, "x", 1) for query in range(7)), *((7, str(id), 1) for id in range(50))])
+    scores = score_results(results(dict(enumerate([[]] * 7 + [[1, 2]]))), judgments=judged, measures=["P@2"])
+    assert scores.measures["P@2"].value == 1 / 8

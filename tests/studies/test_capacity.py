@@ -1,5 +1,6 @@
 import json
 import math
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -110,3 +111,26 @@ def test_a_starved_machine_is_named_and_the_service_is_not_blamed(command, data,
 def test_a_goal_that_load_cannot_break_is_refused(data):
     with pytest.raises(BadInput, match="a goal that load can break"):
         capacity(data, RunSettings(backend="null", require=["memory<=1GB"]))
+
+
+@pytest.mark.parametrize("verdict", [Verdict.MISSED, Verdict.GENERATOR])
+def test_no_rate_is_tried_that_is_too_low_to_fill_a_batch(verdict):
+    rates = []
+    with suppress(Starved):
+        highest_rate(
+            lambda rate, _: rates.append(rate) or verdict,
+            start=8000,
+            most=9000,
+            precision=0.05,
+            unloaded=400,
+            least=1981,
+        )
+    assert min(rates) == 1981
+
+
+def test_a_light_trial_fills_its_batches_and_lasts_long_enough_to_be_scored(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("recallbench.scoring.validity.LATE_SHARE", -1)
+    load = {"rate": 80, "batch": 12, "deadline": "0.5s", "arrivals": "constant", "duration": "0.2s", "warmup": 0}
+    found = capacity(data, RunSettings(backend="null", require=["p50<=1s"], **load), tmp_path / "out")
+    assert (found.rate, found.limited_by, [trial.rate for trial in found.trials]) == (None, "generator", [80, 80, 23])
+    assert found.trials[-1].scores.requests.scheduled >= 11

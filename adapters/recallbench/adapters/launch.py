@@ -44,6 +44,7 @@ class AdapterProcess:
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.process = process
+        self._killed = False
 
     def wait_for_address(self) -> str:
         report = self._report
@@ -61,8 +62,9 @@ class AdapterProcess:
         # A stopped process would otherwise sit out the whole grace period, and then drop nothing.
         self.process.send_signal(signal.SIGCONT)
         try:
-            return self.process.wait(STOP_GRACE_S) not in (0, 1, -signal.SIGTERM)
+            return self.process.wait(STOP_GRACE_S) not in (0, 1, -signal.SIGTERM) and not self._killed
         except subprocess.TimeoutExpired:
+            self._killed = True
             self.process.kill()
             return False
 

@@ -1,7 +1,9 @@
 """Rows on their way from a file to a dataset, each knowing where it came from, so that errors can say."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -117,6 +119,16 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def read_ahead(batches: Iterable[pa.RecordBatch], count: int) -> Generator[pa.RecordBatch, None, None]:
+    """Decoding Parquet takes as long as using its rows, so it gets a thread that keeps `count` batches ahead."""
+    rest = iter(batches)
+    with ThreadPoolExecutor(1) as reader:
+        coming = deque(reader.submit(next, rest, None) for _ in range(count))
+        while (batch := coming.popleft().result()) is not None:
+            coming.append(reader.submit(next, rest, None))
+            yield batch
 
 
 def take_rows(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.Array:

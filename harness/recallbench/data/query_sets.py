@@ -35,7 +35,7 @@ from recallbench.data.manifest import Manifest
 from recallbench.data.overlap import audit_queries, audit_self_matches, check_filters
 from recallbench.data.queries import Queries, write_table
 from recallbench.data.query_list import item_queries, read_queries, with_splits
-from recallbench.data.scratch import Scratch
+from recallbench.data.scratch import Scratch, steps
 from recallbench.data.settings import DEFAULT_QUERY_COUNT, Settings
 from recallbench.data.source import Source, Stream
 from recallbench.data.tenants import with_tenant_filters
@@ -110,7 +110,10 @@ def add_queries(
 
 def _corpus(parent: Dataset, scratch: Scratch) -> Corpus:
     ids = parent.attributes([name for name in ID_COLUMNS if name in parent.attribute_schema.names])
-    return Corpus(ids, VectorFile(parent.vectors, tags(parent.vectors), parent.hashes.vectors, scratch))
+    tagged = scratch.zeros(len(ids), np.uint32)
+    for rows in steps(len(ids)):
+        tagged[rows] = tags(parent.vectors[rows])
+    return Corpus(ids, VectorFile(parent.vectors, tagged, parent.hashes.vectors, scratch))
 
 
 def _embedded(rows: Stream | None, parent: Dataset, model: str) -> Stream:

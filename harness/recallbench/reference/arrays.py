@@ -27,6 +27,14 @@ def cached_spans(rows: int, dimension: int) -> Iterator[slice]:
     return spans(rows, _CACHED_NUMBERS // dimension)
 
 
+def keep_freed_memory() -> None:
+    """glibc hands freed arrays back to the system, to be faulted in afresh, unless it has seen a larger one freed.
+
+    See M_MMAP_THRESHOLD in mallopt(3), which stops at 32 MiB. This block is never touched, so it takes no memory.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def gather(vectors: Vectors, rows: Indices) -> Vectors:
     """`vectors[rows]`, in less time."""
     if not vectors.flags.c_contiguous:  # `take` would first copy the whole array.

@@ -8,19 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
-from recallbench.reference.arrays import spans
+from recallbench.reference.arrays import keep_freed_memory, spans
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _REGISTER_NUMBERS = 16
-
-# glibc hands each freed scratch array back to the system, to be faulted in afresh, until it has once seen a larger one
-# freed: see M_MMAP_THRESHOLD in mallopt(3). This one is never touched, so it takes no memory.
-np.empty(2**24, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,7 @@ class Workers:
 @contextmanager
 def start_workers(threads: int | None) -> Iterator[Workers]:
     """Use `threads` threads, or every core that the process may use, each with a single-threaded BLAS."""
+    keep_freed_memory()
     if threads is None:
         threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(threads, "reference") as pool:

@@ -7,7 +7,7 @@ import numpy as np
 from recallbench.loadgen import Load, TrialReport
 from recallbench.records import Phase, Run, Trial
 
-# In the order in which they run, except that the floor is first and stops nothing.
+# A trial that stops early ends those after it here. The floor is no part of that.
 _NAMES: dict[Phase, str] = {"floor": "The floor trial", "load": "The load", "unloaded": "The unloaded pass"}
 
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
+
+from recallbench.data.batches import read_ahead
+from recallbench.reference.arrays import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -17,8 +19,6 @@ _SLOTS_AT_ONCE = 2**19
 _MOST_ROWS = 2**16
 # Beyond this, the one thread that adds up the results cannot keep up.
 _MOST_THREADS = 4
-# glibc's malloc keeps free memory for reuse up to twice the largest block yet freed, if that is under 32 MiB.
-_KEPT_BLOCK_BYTES = 31 * 2**20
 
 
 def batch_rows(k: int) -> int:
@@ -49,12 +49,11 @@ def in_threads(
     work: Callable[[pa.RecordBatch], T], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[tuple[pa.RecordBatch, T]]:
     """Each batch with its result, in order, so that sums do not depend on timing. Only a few are held at once."""
-    # Without this block, which is never touched, each batch's arrays can go back to the system and be faulted in again.
-    np.empty(_KEPT_BLOCK_BYTES, np.uint8)
+    keep_freed_memory()
     threads = _threads()
     started: deque[tuple[pa.RecordBatch, Future[T]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for batch in _read_ahead(iter(batches)):
+        for batch in read_ahead(batches, _MOST_THREADS):
             started.append((batch, pool.submit(work, batch)))
             if len(started) > 2 * threads:
                 oldest, result = started.popleft()
@@ -65,12 +64,3 @@ def in_threads(
 
 def _threads() -> int:
     return min(_MOST_THREADS, os.cpu_count() or 1)
-
-
-def _read_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Decoding Parquet takes as long as adding up the results, so it gets a thread of its own."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = deque(reader.submit(lambda: next(batches, None)) for _ in range(_MOST_THREADS))
-        while (batch := coming.popleft().result()) is not None:
-            coming.append(reader.submit(lambda: next(batches, None)))
-            yield batch

@@ -39,7 +39,8 @@ def match(judged: pa.Array, counts: Ints, returned: pa.Array, lengths: Ints) -> 
     sides = _Lists(judged, counts), _Lists(returned, lengths)
     # Rows are padded to the longest, so those with unusually many judgments go apart.
     size_classes = np.log2((counts + width) / (counts.mean() + width)).clip(0).astype(np.int64)
-    rows, columns, judgments = _joined([_repeats(*sides, rows) for _, rows in groups(size_classes)])
+    answered = (rows for _, rows in groups(size_classes) if lengths[rows].any())
+    rows, columns, judgments = _joined([_repeats(*sides, rows) for rows in answered])
     again = judgments < 0
     # They are nearly in order, which a merge sort makes use of.
     hits = np.sort(((rows * width + columns) << 32 | judgments)[~again], kind="stable")

@@ -39,7 +39,11 @@ class PerQuery:
 
     def units(self, measure: str, stage: Stage = "delivered", rows: Ints | slice = slice(None)) -> Units:
         values = getattr(self, stage)[measure]
-        return Units.of(values[rows], self.weights[rows], self.unit_numbers[rows], self.weighted_by_chance)
+        return Units.of(values[rows], self.weights[rows], self.unit_numbers[rows], self.by_chance(rows))
+
+    def by_chance(self, rows: Ints | slice) -> bool:
+        """Queries that were asked once more saw a later time, which only the whole run's `time_reach` makes up for."""
+        return self.weighted_by_chance and isinstance(rows, slice)
 
     def count(self, measure: str) -> int:
         """How many queries the measure is averaged over."""

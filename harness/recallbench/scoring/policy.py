@@ -177,11 +177,10 @@ class Quality:
 
     @property
     def _weighted_by_chance(self) -> bool:
-        if self.load is None:
-            return not np.ptp(self.queries.weights)
         # The weight of a query that has no vector, or that writes left with nothing to find, goes with its value.
-        unsendable = ~self.queries.has_vector & self.scorer.judged
-        return is_even(self.load) and not unsendable.any() and not self.tally.apart.any()
+        if (~self.queries.has_vector & self.scorer.judged).any() or self.tally.apart.any():
+            return False
+        return is_even(self.load) if self.load else not np.ptp(self.queries.weights)
 
     def _means(self, tally: Tally) -> dict[str, Floats]:
         return self._counted(tally.means())

@@ -31,57 +31,61 @@ class Starved(Exception):
     """The generator is late whatever the rate, so no further trial could say anything of the service."""
 
 
-def highest_rate(attempt: Attempt, *, start: float, most: float, precision: float, unloaded: float) -> float | None:
+def highest_rate(
+    attempt: Attempt, *, start: float, most: float, precision: float, unloaded: float, least: float = LEAST_RATE
+) -> float | None:
     """Double or halve until the limit is bracketed, bisect to `precision`, and step down until a rate is confirmed.
 
-    `unloaded` is the rate of one request after another.
+    `unloaded` is the rate of one request after another, and `least` the lowest that can be offered.
     """
-    verdict = partial(_verdict, attempt, unloaded)
+    verdict = partial(_verdict, attempt, unloaded, least)
 
     def passes(rate: float) -> bool:
         return verdict(rate) in (Verdict.MET, Verdict.UNPROVEN)
 
-    low, high = _bracket(passes, min(_rounded(start), most), most)
+    low, high = _bracket(passes, min(_rounded(start, least), most), least, most)
     if low is None:
         return None
-    while high and high > low * (1 + precision) and low < (middle := _rounded(math.sqrt(low * high))) < high:
+    while high and high > low * (1 + precision) and low < (middle := _rounded(math.sqrt(low * high), least)) < high:
         low, high = (middle, high) if passes(middle) else (low, middle)
     for failures in range(_MOST_CONFIRMATIONS):
         outcome = verdict(low, confirming=True)
         if outcome is Verdict.MET:
             return low
-        if outcome is Verdict.UNPROVEN or low <= LEAST_RATE:
+        if outcome is Verdict.UNPROVEN or low <= least:
             return None
-        low = _rounded(low / (1 + max(precision, 0.05) * 2**failures))
+        low = _rounded(low / (1 + max(precision, 0.05) * 2**failures), least)
     return None
 
 
-def _verdict(attempt: Attempt, unloaded: float, rate: float, confirming: bool = False) -> Verdict:
+def _verdict(attempt: Attempt, unloaded: float, least: float, rate: float, confirming: bool = False) -> Verdict:
     # One pause of the generator's machine should not end the search. A miss by the service is never tried again.
     for _ in range(2):
         if (outcome := attempt(rate, confirming)) is not Verdict.GENERATOR:
             return outcome
-    if attempt(_rounded(_LIGHT_SHARE * min(rate, unloaded)), False) is Verdict.GENERATOR:
+    if attempt(_rounded(_LIGHT_SHARE * min(rate, unloaded), least), False) is Verdict.GENERATOR:
         raise Starved
     return Verdict.GENERATOR
 
 
-def _bracket(passes: Callable[[float], bool], rate: float, most: float) -> tuple[float | None, float | None]:
+def _bracket(
+    passes: Callable[[float], bool], rate: float, least: float, most: float
+) -> tuple[float | None, float | None]:
     """The highest rate that passed and the lowest that did not."""
     if passes(rate):
         while rate < most:
-            rate, below = min(_rounded(2 * rate), most), rate
+            rate, below = min(_rounded(2 * rate, least), most), rate
             if not passes(rate):
                 return below, rate
         return rate, None
     for _ in range(_MOST_HALVINGS):
-        if rate <= LEAST_RATE:
+        if rate <= least:
             break
-        rate, above = _rounded(rate / 2), rate
+        rate, above = _rounded(rate / 2, least), rate
         if passes(rate):
             return rate, above
     return None, rate
 
 
-def _rounded(rate: float) -> float:
-    return max(LEAST_RATE, float(f"{rate:.3g}"))
+def _rounded(rate: float, least: float) -> float:
+    return max(least, float(f"{rate:.3g}"))

@@ -13,7 +13,7 @@ from recallbench.base.progress import SILENT, Progress
 from recallbench.data import Dataset, open_dataset
 from recallbench.runner import Bench, Job, RunSettings, Service, fresh_folder, measure_interleaved
 from recallbench.scoring import Scores, parse_goal
-from recallbench.studies.bracketing import Starved, Verdict, highest_rate
+from recallbench.studies.bracketing import LEAST_RATE, Starved, Verdict, highest_rate
 from recallbench.studies.changes import manifest_of
 from recallbench.studies.objectives import BUILD_SUBJECTS
 from recallbench.studies.trial_verdict import judge_trial
@@ -24,6 +24,8 @@ ANY_RATE = 1.0
 
 _DURATION_S = 5.0
 _WARMUP_S = 1.0
+# A trial that expects fewer might log none, and could not be scored.
+_FEWEST_REQUESTS = 12
 _CONFIRMATIONS = 3
 # A confirmation runs up to this many times longer, if a goal needs more requests to be shown.
 _MOST_LENGTHENING = 10
@@ -119,8 +121,13 @@ class _Search:
                 return Capacity(None, "service", reason, (), unloaded, self._folder)
         in_turn = unloaded.timing.answered_rate or 2
         start = start_rate or in_turn / 2
+        # A batch must fill within the deadline.
+        batch, deadline_s = self._job.settings.batch or 1, self._job.settings.deadline_s
+        least = max(LEAST_RATE, math.floor((batch - 1) / deadline_s) + 1)
         try:
-            rate = highest_rate(self._attempt, start=start, most=max_rate, precision=precision, unloaded=in_turn)
+            rate = highest_rate(
+                self._attempt, start=start, most=max_rate, precision=precision, unloaded=in_turn, least=least
+            )
         except Starved:
             return Capacity(None, "generator", self._starvation(), tuple(self._trials), unloaded, self._folder)
         above = [trial for trial in self._standing() if trial.rate > (rate or 0) and trial.verdict is not Verdict.MET]
@@ -157,7 +164,7 @@ class _Search:
             repeats = settings.repeats if settings.repeats > 1 else _CONFIRMATIONS
             settings = replace(settings, repeats=repeats, duration=self._long_enough(rate, repeats))
         else:
-            settings = replace(settings, repeats=1)
+            settings = replace(settings, repeats=1, duration=max(settings.duration_s or 0, _FEWEST_REQUESTS / rate))
         path = self._folder / f"trial-{len(self._trials) + 1:02}"
         scores = self._measure(self._job.with_load(settings, load_only=not confirming), path)
         trial = CapacityTrial(rate, confirming, *judge_trial(scores, confirming=confirming), scores)

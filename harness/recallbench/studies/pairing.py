@@ -47,7 +47,7 @@ class Pairing:
         self.unpaired -= self.queries
 
     def units(self, rows: Ints | slice = slice(None)) -> Units:
-        by_chance = all(run.weighted_by_chance for run in self._runs)
+        by_chance = all(run.by_chance(rows) for run in self._runs)
         return Units.of(self._differences[rows], self._weights[rows], self._runs[0].unit_numbers[rows], by_chance)
 
     def difference(self, alpha: float = ALPHA, rows: Ints | slice = slice(None)) -> Estimate:

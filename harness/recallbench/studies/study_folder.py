@@ -3,9 +3,8 @@
 import fcntl
 import itertools
 import json
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from recallbench.base.errors import BadInput
@@ -89,8 +88,7 @@ def _start(folder: Path) -> None:
     """Once the lock's file is in the folder, every other kind of command finds it used."""
     require_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    # The folder may be a volume on a read-only disk. No other command can reserve it there.
-    with reserved(folder) if os.access(folder.resolve().parent, os.W_OK) else nullcontext():
+    with reserved(folder):
         (folder / _LOCK).touch()
 
 

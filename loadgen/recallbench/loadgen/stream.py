@@ -19,6 +19,8 @@ from recallbench.loadgen.transport import Transport
 from recallbench.loadgen.twins import frame_ids
 from recallbench.loadgen.wire import ID_BASE, TICK_BITS, frame_entries, frame_start, timeout_field
 
+# It must go on while the machine sleeps, or every later frame would seem to have been held up for that long.
+_SENT_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _FRAME_BYTES = 2**20
 _FEW_PENDING = 10_000
 # The wait for a new stream after one that ended without an answer.
@@ -96,7 +98,7 @@ class _Stream(Call):
     def write(self, frame: bytes, ids: Numbers, due_ns: Numbers) -> None:
         self._pending.update(ids)
         self._frames.append((ids, due_ns))
-        self.connection.write(self, frame_start(len(frame), time.monotonic_ns()))
+        self.connection.write(self, frame_start(len(frame), time.clock_gettime_ns(_SENT_CLOCK)))
         self.connection.write(self, frame)
         self.connection.flush()
 

@@ -11,7 +11,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import platformdirs
@@ -40,7 +40,10 @@ def require_unused(path: Path) -> None:
 @contextmanager
 def reserved(path: Path) -> Iterator[None]:
     """Keep other commands from an unused folder that will be filled in place, a run at a time."""
-    with _claimed(path):
+    require_unused(path)
+    # It may be a volume on a read-only disk, where there is no room for a lock beside it.
+    fixed = path.is_dir() and not os.access(path.resolve().parent, os.W_OK)
+    with nullcontext() if fixed else _claimed(path):
         yield
 
 

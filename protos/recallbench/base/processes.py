@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import IO
 
 _PARENT_VARIABLE = "RECALLBENCH_PARENT_PID"
-_POLL_S = 0.25
+_POLL_S, _ENDING_POLL_S = 0.25, 0.003
 _BACKGROUND_NICENESS = 10
 
 
@@ -51,12 +51,11 @@ def child_module(
             process.terminate()
             # A stopped process acts on no other signal but SIGKILL, and we may not live to send that.
             process.send_signal(signal.SIGCONT)
-            # A wait with a timeout polls, and so ends up to 50 ms late.
-            killer = threading.Timer(grace_s, process.kill)
-            killer.daemon = True
-            killer.start()
-            process.wait()
-            killer.cancel()
+            # `wait` with a timeout polls at intervals that grow to 50 ms, and every run would pay them.
+            end_s = time.monotonic() + grace_s
+            while process.poll() is None and time.monotonic() < end_s:
+                time.sleep(_ENDING_POLL_S)
+            process.kill()
 
 
 def exit_with_parent(grace_s: float = 5.0) -> None:

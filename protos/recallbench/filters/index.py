@@ -48,6 +48,9 @@ class _Postings:
         count = len(self._values)
         # Python searches a view many times as quickly as NumPy can be called.
         self._searched: Any = self._values if self._values.dtype == object else self._values.data
+        if self._values.dtype.kind == "f":
+            # NaN sorts last, and passes no test but <>.
+            self._searched = self._searched[: np.count_nonzero(~np.isnan(self._values))]
         if count < _COUNTED_VALUES:
             # Arrow's own pool would claim fresh huge pages, which can take longer than the sort.
             rows = pc.sort_indices(pa.array(ranks), memory_pool=pa.system_memory_pool()).to_numpy().view(np.int64)
@@ -74,9 +77,9 @@ class _Postings:
             case filter_pb2.OPERATOR_LESS_OR_EQUAL:
                 return [(0, end)]
             case filter_pb2.OPERATOR_GREATER:
-                return [(end, len(self._values))]
+                return [(end, len(self._searched))]
             case filter_pb2.OPERATOR_GREATER_OR_EQUAL:
-                return [(first, len(self._values))]
+                return [(first, len(self._searched))]
         return [(0, first), (end, len(self._values))]
 
 

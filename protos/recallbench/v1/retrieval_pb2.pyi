@@ -273,8 +273,8 @@ class SearchStreamRequest(_message.Message):
     QUERIES_FIELD_NUMBER: _builtins.int
     SENT_NS_FIELD_NUMBER: _builtins.int
     sent_ns: _builtins.int
-    """When the frame was sent, on a steady clock of the client's with any origin. 0 if unknown. From it a server can tell
-    that a frame was held up on its way, and take that off its queries' time.
+    """When the frame was sent, on a steady clock of the client's that has any origin and goes on during sleep. 0 if
+    unknown. From it a server can tell that a frame was held up on its way, and take that off its queries' time.
     """
     @_builtins.property
     def queries(self) -> _containers.RepeatedCompositeFieldContainer[Global___SearchRequest]:

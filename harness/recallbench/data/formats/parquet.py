@@ -1,28 +1,24 @@
 """Parquet, read in flat memory however large its row groups are."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recallbench.base.errors import BadInput
-from recallbench.data.batches import BATCH_BYTES, Batch, Place
+from recallbench.data.batches import BATCH_BYTES, Batch, Place, read_ahead
 
 
 def read_parquet(path: Path) -> Iterator[Batch]:
     try:
         with (
             pq.ParquetFile(path, memory_map=True, pre_buffer=False, page_checksum_verification=True) as file,
-            ThreadPoolExecutor(1) as decoder,
+            closing(read_ahead(_decoded(file), 1)) as batches,
         ):
-            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            batches = file.iter_batches(_rows_a_batch(file.metadata), columns=columns, use_threads=False)
-            # Decoding is most of the work, so it runs a batch ahead of the caller.
-            start, coming = 0, decoder.submit(next, batches, None)
-            while (rows := coming.result()) is not None:
-                coming = decoder.submit(next, batches, None)
+            start = 0
+            for rows in batches:
                 # Arrow's reader takes text on trust.
                 rows.validate(full=True)
                 table = pa.Table.from_batches([rows])
@@ -34,6 +30,11 @@ def read_parquet(path: Path) -> Iterator[Batch]:
                 raise ValueError(f"it has {start:,} rows, but its footer says {file.metadata.num_rows:,}")
     except (pa.ArrowException, OSError, ValueError) as error:
         raise BadInput(f"{path} is not a whole Parquet file: {error}") from error
+
+
+def _decoded(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+    yield from file.iter_batches(_rows_a_batch(file.metadata), columns=columns, use_threads=False)
 
 
 def _rows_a_batch(metadata: pq.FileMetaData) -> int:

@@ -17,18 +17,23 @@ _BOUNDARY = (
     "The table's and the index's pages on disk, which PostgreSQL must cache to search at full speed. The index holds "
     "its own copy of the vectors. Not the server's resident memory."
 )
-_SIZES = """
+# With the parts that it has on each partition.
+_IS_MEASURED = """
+    amname = %(method)s AND (%(only)s::oid IS NULL OR pg_class.oid = %(only)s::oid
+        OR pg_class.oid IN (SELECT relid FROM pg_partition_tree(%(only)s::oid)))
+"""
+_SIZES = f"""
     WITH tables AS (SELECT relid FROM pg_partition_tree(%(table)s::regclass) UNION SELECT %(table)s::regclass)
     SELECT 'table', sum(pg_table_size(relid))::int8 FROM tables
     UNION ALL
-    SELECT CASE WHEN amname = %(method)s THEN 'index' ELSE 'other_indexes' END, sum(pg_table_size(indexrelid))::int8
+    SELECT CASE WHEN {_IS_MEASURED} THEN 'index' ELSE 'other_indexes' END, sum(pg_table_size(indexrelid))::int8
     FROM tables JOIN pg_index ON indrelid = relid JOIN pg_class ON pg_class.oid = indexrelid
     JOIN pg_am ON pg_am.oid = relam
     GROUP BY 1
 """
-_DEFINITIONS = """
-    SELECT amname, pg_get_indexdef(pg_class.oid) FROM pg_class JOIN pg_am ON pg_am.oid = relam
-    WHERE relname = %(index)s AND pg_class.oid IN (
+_DEFINITIONS = f"""
+    SELECT pg_get_indexdef(pg_class.oid) FROM pg_class JOIN pg_am ON pg_am.oid = relam
+    WHERE relname = %(index)s AND {_IS_MEASURED} AND pg_class.oid IN (
         SELECT indexrelid FROM pg_index
         WHERE indrelid = %(table)s::regclass OR indrelid IN (SELECT relid FROM pg_partition_tree(%(table)s::regclass)))
 """
@@ -61,7 +66,7 @@ def prove(
             )
     evidence["shared_buffers"] = connection.execute("SHOW shared_buffers").fetchall()[0][0]
     # A view has no size of its own.
-    sizes = {part: size for part, size in connection.execute(_SIZES, {"table": table.name, "method": method}) if size}
+    sizes = {part: size for part, size in connection.execute(_SIZES, _measured(table, method)) if size}
     total = sum(sizes.values()) or None
     return Stats(evidence=evidence, memory_bytes=sizes, total_memory_bytes=total, memory_boundary=_BOUNDARY)
 
@@ -77,15 +82,19 @@ def _outline(plan: Sequence[Mapping[str, Any]]) -> str:
 def _index_used(connection: Connection, table: Table, method: str, plan: Sequence[Mapping[str, Any]]) -> str | None:
     # Only a scan in order of distance has this key.
     for index in (node["Index Name"] for node in plan if "Order By" in node):
-        for used, definition in connection.execute(_DEFINITIONS, {"index": index, "table": table.name}):
-            if used == method:
-                return str(definition)
+        for (definition,) in connection.execute(_DEFINITIONS, {"index": index, **_measured(table, method)}):
+            return str(definition)
     return None
 
 
+def _measured(table: Table, method: str) -> dict[str, object]:
+    return {"table": table.name, "method": method, "only": table.only_index}
+
+
 def _refuse(table: Table, method: str, plan: Sequence[Mapping[str, Any]]) -> NoReturn:
+    which = f"named {method}" if table.only_index else method
     raise RunFailed(
-        f"PostgreSQL's planner does not use the {method} index of {table.name}: {_outline(plan)}. "
+        f"PostgreSQL's planner does not use the {which} index of {table.name}: {_outline(plan)}. "
         "Use --param planner=index to force an index, or pgvector:exact to measure the scan."
     )
 

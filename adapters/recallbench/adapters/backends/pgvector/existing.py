@@ -31,7 +31,7 @@ _COLUMNS = """
     WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
 _INDEXES = """
-    SELECT relname, amname, opcname, pg_get_indexdef(indexrelid, 1, false), pg_get_expr(indpred, indrelid)
+    SELECT indexrelid, relname, amname, opcname, pg_get_indexdef(indexrelid, 1, false), pg_get_expr(indpred, indrelid)
     FROM pg_index
     JOIN pg_class ON pg_class.oid = indexrelid
     JOIN pg_opclass ON pg_opclass.oid = indclass[0]
@@ -60,6 +60,7 @@ class _Index:
     metric: Metric
     expression: str
     predicate: str | None  # That of a partial index.
+    oid: int | None = None
 
 
 def inspect(connection: Connection, extension: str, method: str, settings: Params) -> tuple[Table, Collection, str]:
@@ -99,6 +100,7 @@ def inspect(connection: Connection, extension: str, method: str, settings: Param
         version=version,
         attributes=attributes,
         everything=everything,
+        only_index=index.oid if settings["partial"] else None,
     )
     collection = Collection(
         dimension=dimension,
@@ -181,11 +183,11 @@ def _indexes(
     """The vector indexes that a search could use, and why it could not use each of the others."""
     column = f"({re.escape(vector.name)}|{re.escape(quote(vector.name))})"
     found = connection.execute(_INDEXES, (vector.name, table)).fetchall()
-    partials = [name for name, *_, predicate in found if predicate]
+    partials = [name for _, name, *_, predicate in found if predicate]
     if partial and partial not in partials:
         raise unknown_name("partial index", partial, partials)
     usable, obstacles = [], []
-    for name, method, operators, expression, predicate in found:
+    for oid, name, method, operators, expression, predicate in found:
         if partial not in (None, name):
             continue
         kind = re.fullmatch(r"(vector|halfvec)_(cosine|ip|l2)_ops", operators)
@@ -200,7 +202,7 @@ def _indexes(
                 f"The index {name} has only rows WHERE {predicate}. Measure it with --build partial={name}."
             )
         else:
-            usable.append(_Index(method, kind[1], _METRICS[kind[2]], f"({expression})", predicate))
+            usable.append(_Index(method, kind[1], _METRICS[kind[2]], f"({expression})", predicate, oid))
     return usable, obstacles
 
 
@@ -209,10 +211,8 @@ def _index(
 ) -> _Index:
     indexes, obstacles = _indexes(connection, table, vector, partial)
     fitting = [each for each in indexes if method in ("", "exact", each.method) and metric in (None, each.metric)]
-    if obstacles and not fitting and (partial or method != "exact"):
-        raise BadInput(f"{table} has no such index on the whole of {vector.name!r}. {' '.join(obstacles)}")
     listing = ", ".join(f"{each.method} for {each.metric}" for each in indexes) or "none"
-    if method == "exact":
+    if method == "exact" and (fitting or not partial):
         metrics = {metric} if metric else {each.metric for each in fitting}
         if len(metrics) != 1:
             raise BadInput(f"Name the metric with --build metric=cosine, ip or l2. The indexes of {table}: {listing}.")
@@ -221,7 +221,8 @@ def _index(
     if not fitting:
         raise BadInput(
             f"{table} has no such index on the whole of {vector.name!r} (it has: {listing}). "
-            "To scan it instead, use pgvector:exact with --build metric=cosine, ip or l2."
+            f"{''.join(f'{obstacle} ' for obstacle in obstacles)}"
+            "To scan or export it without an index, use pgvector:exact with --build metric=cosine, ip or l2."
         )
     if len({(each.method, each.metric) for each in fitting}) > 1:
         raise BadInput(f"{table} has several indexes: {listing}. Choose with pgvector:METHOD and --build metric=.")

@@ -82,6 +82,7 @@ class Table:
     version: str | None = None
     attributes: Mapping[str, Column] = field(default_factory=dict)
     everything: str = "true"  # The condition that every searchable row meets.
+    only_index: int | None = None  # The OID of the partial index that the user named.
 
     def statement(self, condition: str, limit: int) -> str:
         operator = f"OPERATOR({self.extension}.{_OPERATORS[self.operator_metric]})"
