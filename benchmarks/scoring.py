@@ -185,11 +185,12 @@ def main():
             write_run(options.folder / name, *LOGS[name])
     if options.part == "score":
         score_stored(options.folder / options.logs[0] / "run0")
-    if options.part in (None, "task"):
-        task()
+    # The logs come first, since a child's peak memory starts at its parent's.
     if options.part in (None, "log"):
         with tempfile.TemporaryDirectory() as scratch:
             log(options.logs, options.folder or Path(scratch))
+    if options.part in (None, "task"):
+        task()
     if options.part in (None, "intervals"):
         intervals()
 

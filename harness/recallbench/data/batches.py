@@ -15,8 +15,9 @@ from recallbench.base.errors import BadInput
 from recallbench.base.limits import MAX_DIMENSION
 from recallbench.data.scratch import Scratch
 
-# Small enough for a batch to stay in the processor's cache while it is checked, hashed and written.
-BATCH_BYTES = 4 * 2**20
+# Small enough for a batch to stay in the processor's cache while it is checked, hashed and written, and large
+# enough that the fixed cost of each is slight.
+BATCH_BYTES = 8 * 2**20
 MAX_COLUMNS = 1_000
 _VECTOR_REMEDY = (
     "Give the vectors with --corpus and --queries, make them with --embed, or join a column for each dimension "

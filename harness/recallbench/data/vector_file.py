@@ -20,7 +20,10 @@ from recallbench.data.hashing import NPY_HEADER_BYTES
 from recallbench.data.scratch import Scratch, steps
 from recallbench.v1.arrays import Vectors
 
-_TASKS_IN_FLIGHT = 8
+_TASKS_IN_FLIGHT = 4
+# Linux caches a write of 2 MiB or more in huge pages. A virtual machine may have given its free ones back to its host,
+# and then takes several times as long to write.
+_WRITE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -119,12 +122,16 @@ class VectorWriter:
         self.rows += len(vectors)
         self.dimension = vectors.shape[1]
         self._pending.append(self._hasher.submit(self._hash, vectors))
-        self._pending.append(self._saver.submit(self._file.write, vectors.data))
+        self._pending.append(self._saver.submit(self._save, vectors))
         self._wait(_TASKS_IN_FLIGHT)
 
     def _hash(self, vectors: Vectors) -> None:
         self._digest.update(vectors.data)
         self._tagged.write(tags(vectors).data)
+
+    def _save(self, vectors: Vectors) -> None:
+        data = vectors.data.cast("B")
+        self._file.writelines(data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
 
     def _wait(self, left: int) -> None:
         while len(self._pending) > left:
