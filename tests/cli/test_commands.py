@@ -111,6 +111,11 @@ def test_an_existing_folder_is_never_overwritten(data):
     assert "already exists" in recallbench("run", data, "--backend", "null", "--out", data, code=2).stderr
 
 
+def test_the_version_is_the_changelog_s_newest():
+    newest = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert recallbench("--version").stdout == f"recallbench {newest}\n"
+
+
 def test_help_lists_the_commands_and_imports_no_heavy_library():
     done = recallbench("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert set(COMMANDS) <= set(done.stdout.split())

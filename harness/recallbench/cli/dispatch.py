@@ -1,6 +1,7 @@
 """From the command line to a subcommand's function."""
 
 import importlib
+from typing import Annotated
 
 import typer
 
@@ -54,7 +55,17 @@ def _app(first_argument: str) -> typer.Typer:
     return app
 
 
-def _overview() -> None:
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"recallbench {version('recallbench')}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
     """Measure what the users of a vector retrieval service get: recall, relevance and latency under load.
 
     Exit codes: 0 done; 1 a gate, goal or check was not met; 2 bad input; 3 the run is invalid or could not be made.
