@@ -215,6 +215,14 @@ def test_a_real_tenant_column_keeps_quotes_as_text(create):
     assert evaluate(tree, dataset.attributes(["shop"])).tolist() == [True, False, True]
 
 
+def test_queries_draw_their_tenants_from_the_rows_that_have_one(create):
+    corpus = table(shop=[None, None, None, None, "a", None, None, "b"])
+    options = {"queries": np.random.default_rng(0).random((30, 4)), "tenant_column": "shop"}
+    drawn = query_column(create(corpus=corpus.to_batches(3), **options), "shop")
+    assert set(drawn) == {"a", "b"}
+    assert drawn == query_column(create(corpus=corpus, **options), "shop")
+
+
 def test_judgments_may_name_rows_beside_a_column_of_references(create):
     dataset = create(corpus=table(brand_id=[1, 1, 2], ean_id=[70, 71, 72]), judgments=judged((0, 1, 1)))
     assert dataset.judgments["doc_id"].to_pylist() == [1]

@@ -115,6 +115,18 @@ def test_vectordbbench_ids_and_labels_follow_shuffled_rows(load, tmp_path):
     assert supplied(dataset) == nearest(3).tolist()
 
 
+@pytest.mark.parametrize("spelling", [int, "d{}".format])
+def test_labels_in_no_order_and_many_pieces_find_their_rows(load, tmp_path, monkeypatch, spelling):
+    monkeypatch.setattr("recallbench.data.formats.parquet.BATCH_BYTES", 200)
+    random = np.random.default_rng(0)
+    ids, labelled = ([spelling(7 * each) for each in random.permutation(300)[:200].tolist()] for _ in range(2))
+    pq.write_table(pa.table({"id": ids, "emb": list(random.random((200, 4)))}), tmp_path / "train.parquet")
+    pq.write_table(pa.table({"emb": list(QUERIES)}), tmp_path / "test.parquet")
+    labels = pa.table({"id": labelled, "labels": [f"of {each}" for each in labelled]})
+    pq.write_table(labels, tmp_path / "scalar_labels.parquet", row_group_size=30)
+    assert column(load(tmp_path), "labels") == [f"of {each}" if each in labelled else None for each in ids]
+
+
 def test_qdrant_conditions_become_filters_on_scalars_and_lists(load, tmp_path):
     np.save(tmp_path / "vectors.npy", VECTORS[:3])
     payloads = [

@@ -1,6 +1,7 @@
 import gzip
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pytest
 
 from recallbench.data import read_judgments, read_results, read_trace_table
@@ -59,6 +60,18 @@ def test_csv_as_people_save_it_gives_the_same_dataset(load_corpus, save, monkeyp
     assert load_corpus(save(SAVED[how])).hashes == clean
 
 
+@pytest.mark.parametrize("clock", ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"])
+@pytest.mark.parametrize("day", ["%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%b-%Y", "%B %d, %Y"])
+def test_one_late_date_settles_the_spelling_of_a_whole_column(load_corpus, save, monkeypatch, day, clock):
+    monkeypatch.setattr(text, "_LINES_A_BATCH", 3)
+    seconds = np.random.default_rng(0).integers(0, 12 * 86_400, 9).tolist()
+    times = [datetime(1969, 2, 1) + timedelta(seconds=each) for each in seconds] + [datetime(2024, 2, 29, 0, 5)]
+    cells = [""] * 4 + [time.strftime(day + clock) for time in times]
+    rows = "".join(f'{number} 2 3 4,"{cell}"\n' for number, cell in enumerate(cells))
+    expected = [datetime.strptime(cell, day + clock).replace(tzinfo=UTC) if cell else None for cell in cells]
+    assert column(load_corpus(save("vector,x\n" + rows)), "x") == expected
+
+
 @pytest.mark.parametrize(
     ("cells", "values"),
     [
@@ -75,6 +88,8 @@ def test_csv_as_people_save_it_gives_the_same_dataset(load_corpus, save, monkeyp
         (["{a,b}", ""], [["a", "b"], None]),
         (["{1,2}", "{}"], [[1, 2], []]),
         (["[draft]", "[old]"], ["[draft]", "[old]"]),
+        (["31/03/2024", "03/31/2024"], ["31/03/2024", "03/31/2024"]),
+        (["31/03/2024", "31/03/2024 24:00"], ["31/03/2024", "31/03/2024 24:00"]),
     ],
 )
 def test_a_csv_column_takes_a_type_only_if_every_cell_has_it(load_corpus, save, cells, values):
@@ -91,7 +106,7 @@ def test_a_csv_column_takes_a_type_only_if_every_cell_has_it(load_corpus, save, 
         (CLEAN.replace('"a, b"', '"a, b'), "line 3: the quotes do not match"),
         (CLEAN.replace("used", "price"), "two columns named 'price'"),
         (CLEAN.replace("2024-03-31", "soon"), "line 2: available_at is 'soon'"),
-        (SEMICOLONS.replace("31.03.2024", "02/03/2024").replace("01.04.", "01/04/"), "day/month or month/day"),
+        (SEMICOLONS.replace("31.03.2024", "02/03/2024").replace("01.04.", "01/04/"), "line 2: .*day/month or month/"),
         (SEMICOLONS.replace("9,5", "1,250"), "price.*'1,250'.*decimal"),
         (SEMICOLONS.replace("9,5", "1.200"), "line 2: price is '1.200'.*thousands"),
         (SEMICOLONS.replace("NULL", "1.200"), "line 3: price is '1.200'.*thousands"),

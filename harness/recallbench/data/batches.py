@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -76,6 +76,18 @@ class Gathered:
         self._scratch = scratch
         self._starts = np.cumsum([0, *map(len, self.batches)]).tolist()
         self.names = list(dict.fromkeys(name for batch in self.batches for name in batch.table.column_names))
+
+    @classmethod
+    def out_of_memory(cls, batches: Iterable[Batch], scratch: Scratch) -> Self:
+        """Each batch goes to a mapped file before the next is read."""
+        places: list[Place] = []
+
+        def tables() -> Iterator[pa.Table]:
+            for batch in batches:
+                places.append(batch.place)
+                yield batch.table
+
+        return cls(map(Batch, scratch.tables(tables()), places), scratch)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

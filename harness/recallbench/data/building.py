@@ -118,7 +118,7 @@ def _read(parts: Source, settings: Settings, folder: Path, audit: Audit, progres
         queries = queries.where(parts.filters(attributes.schema))
     check_filters(queries, attributes.schema, at)
     if settings.tenants or settings.tenant_column:
-        queries = with_tenant_filters(queries, attributes, settings)
+        queries = with_tenant_filters(queries, attributes, settings, corpus.scratch)
         check_filters(queries, attributes.schema, at)
     queries = with_splits(queries, settings.seed)
     audit_queries(queries, attributes.schema, audit)

@@ -4,16 +4,17 @@ import ast
 import csv
 import json
 import re
-from collections.abc import Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
-from recallbench.base.errors import BadInput
-from recallbench.data.batches import first
 from recallbench.data.ids import ids_as
 
 # How a column of text was written: as cells of CSV, with or without a decimal comma; as JSON strings, which may be
@@ -21,8 +22,12 @@ from recallbench.data.ids import ids_as
 Spelling = Literal["cells", "european_cells", "json", "mixed"]
 SPELLING = b"recallbench.spelling"
 TIMESTAMP = pa.timestamp("us", "UTC")
-LOCAL_TIME = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4})( \d\d?:[\d:]+( [APap][Mm])?)?$"
+LOCAL_TIME = (
+    r"^(?P<day>\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4})"
+    r"(?P<clock>(?: \d\d?:[\d:]+(?: [APap][Mm])?)?)$"
+)
 
+_Parser = Callable[[str], int | None]
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"]
 _TRUE, _FALSE = ["true", "t", "yes"], ["false", "f", "no"]
 # A leading zero marks a code, and past 15 digits a whole number would be rounded.
@@ -111,34 +116,34 @@ def read_iso_times(text: pa.Array) -> pa.Array | None:
         return None
 
 
-def read_local_times(text: pa.ChunkedArray, name: str, file: str) -> pa.ChunkedArray | None:
-    """Times as spreadsheets write them, if the whole column can be read in just one way."""
-    if not all_match(text, LOCAL_TIME):
-        return None
-    distinct = pc.unique(text).drop_null()
-    readings = [times for day in _DAYS if (times := _read_times(distinct.to_pylist(), day)) is not None]
-    if not readings:
-        return None
-    if (row := first(pc.not_equal(readings[0], readings[-1]))) is not None:
-        raise BadInput(
-            f"{file}: {name} holds dates such as {distinct[row].as_py()!r}, which could be day/month or month/day. "
-            "Write them as YYYY-MM-DD."
-        )
-    return readings[0].take(pc.index_in(text, distinct))
+def local_time_readers() -> Iterator[Callable[[pa.Array], pa.Array | None]]:
+    """A reader for each way in which spreadsheets write times.
+
+    Days and clocks are parsed apart and remembered, since a column has few of each however many times it holds.
+    """
+    read_clock = cache(partial(_microseconds, _CLOCKS, datetime(1900, 1, 1)))
+    for day in _DAYS:
+        yield partial(_read_local_times, cache(partial(_microseconds, [day], datetime(1970, 1, 1))), read_clock)
 
 
-def _read_times(texts: list[str], day: str) -> pa.Array | None:
-    times = []
-    for text in texts:
-        for clock in _CLOCKS:
-            try:
-                times.append(datetime.strptime(text, day + clock).replace(tzinfo=UTC))
-                break
-            except ValueError:
-                continue
-        else:
+def _read_local_times(read_day: _Parser, read_clock: _Parser, text: pa.Array) -> pa.Array | None:
+    parts, counts = pc.extract_regex(text, LOCAL_TIME), []
+    if parts.null_count > text.null_count:
+        return None
+    for part, read in zip(parts.flatten(), (read_day, read_clock), strict=True):
+        numbered = part.dictionary_encode()
+        values = list(takewhile(lambda value: value is not None, map(read, numbered.dictionary.to_pylist())))
+        if len(values) < len(numbered.dictionary):
             return None
-    return pa.array(times, TIMESTAMP)
+        counts.append(pa.array(values, pa.int64()).take(numbered.indices))
+    return pc.add(*counts).cast(TIMESTAMP)
+
+
+def _microseconds(spellings: Sequence[str], origin: datetime, text: str) -> int | None:
+    for spelling in spellings:
+        with suppress(ValueError):
+            return (datetime.strptime(text, spelling) - origin) // timedelta(microseconds=1)
+    return None
 
 
 def read_list(text: str) -> list[Any] | None:

@@ -289,8 +289,20 @@ def _typed(rows: Gathered, name: str, text: pa.ChunkedArray, spellings: set[str]
     for read in readers:
         if (pieces := _read_all(rows, read, values.chunks)) is not None:
             return _unify(pieces, rows.held)[0]
-    times = cells.read_local_times(values, name, rows.batches[0].place.file) if local_time else None
+    times = _local_times(rows, name, values) if local_time else None
     return text if times is None else times
+
+
+def _local_times(rows: Gathered, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """Times as spreadsheets write them, if the whole column can be read in just one way."""
+    readings = list(filter(None, (_read_all(rows, read, text.chunks) for read in cells.local_time_readers())))
+    if not readings:
+        return None
+    for batch, piece, one, other in zip(rows.batches, text.chunks, readings[0], readings[-1], strict=True):
+        if (row := first(pc.not_equal(one, other))) is not None:
+            problem = f"{name} is {piece[row].as_py()!r}, which could be day/month or month/day."
+            raise batch.place.error(row, f"{problem} Write dates as YYYY-MM-DD.")
+    return pa.chunked_array(readings[0], TIMESTAMP)
 
 
 def _read_lists(text: pa.Array) -> pa.Array | None:

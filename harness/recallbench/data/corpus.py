@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from recallbench.base.errors import BadInput
 from recallbench.base.progress import Advance
 from recallbench.data.audit import Audit
-from recallbench.data.batches import MAX_COLUMNS, Batch, Gathered, Place, first
+from recallbench.data.batches import MAX_COLUMNS, Batch, Gathered, first
 from recallbench.data.columns import attribute_column, number_column, time_column
 from recallbench.data.documents import Documents
 from recallbench.data.formats.names import with_dimensions_joined
@@ -81,7 +81,7 @@ def read_corpus(
 ) -> tuple[Corpus, pa.ChunkedArray]:
     """The current rows, and the document of every row as the source numbered them."""
     with vector_writer(scratch.folder / VECTORS) as writer:
-        rows = _gathered(store_vectors(batches, writer, "corpus", audit, advance), scratch)
+        rows = Gathered.out_of_memory(store_vectors(batches, writer, "corpus", audit, advance), scratch)
         if not len(rows):
             raise BadInput("The corpus has no rows.")
         stored = writer.finish()
@@ -123,17 +123,6 @@ def store_vectors(
         yield replace(batch, table=batch.table.drop_columns("vector"))
     if part == "corpus":
         audit.count("zero_vectors", zeros, "Zero vectors in the corpus", "Their cosine with any vector counts as 0.")
-
-
-def _gathered(batches: Iterable[Batch], scratch: Scratch) -> Gathered:
-    places: list[Place] = []
-
-    def tables() -> Iterator[pa.Table]:
-        for batch in batches:
-            places.append(batch.place)
-            yield batch.table
-
-    return Gathered(map(Batch, scratch.tables(tables()), places), scratch)
 
 
 def _settle_columns(rows: Gathered, audit: Audit) -> pa.Table:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recallbench.data.ids import ids_as
+from recallbench.data.ids import ids_as, positions_among
 
 # Integer ids get a direct table if it is at most this many times longer than they are.
 _SPARSEST_TABLE = 8
@@ -43,9 +43,7 @@ class Documents:
 
     def search(self, ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
         """`ordinals` by binary search, which needs no table as large as the corpus."""
-        ids = ids_as(ids, self.ids.type)
-        slots = np.minimum(np.array(pc.search_sorted(self.ids, ids).fill_null(0), np.int64), len(self) - 1)
-        return np.where(pc.equal(self.ids.take(slots), ids).fill_null(False).to_numpy(zero_copy_only=False), slots, -1)
+        return positions_among(self.ids, ids)
 
     @cached_property
     def _span(self) -> int | None:

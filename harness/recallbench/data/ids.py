@@ -7,9 +7,10 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from recallbench.base.errors import BadInput
-from recallbench.data.batches import Gathered, Place, first, whole
+from recallbench.data.batches import Gathered, Place, first, flags, whole
 from recallbench.data.scratch import text_buffers
 
 # One Arrow array holds the ids, and it finds its texts by 32-bit offsets.
@@ -39,6 +40,13 @@ def ids_as(ids: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
     wide = digits.cast(pa.decimal128(19))
     limits = pa.array([_INT64.min, _INT64.max]).cast(wide.type)
     return pc.if_else(pc.and_(pc.greater_equal(wide, limits[0]), pc.less_equal(wide, limits[1])), wide, None).cast(kind)
+
+
+def positions_among(ordered: pa.Array, ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
+    """Where each id is among sorted ones, or -1."""
+    ids = ids_as(ids, ordered.type)
+    slots = np.minimum(np.array(pc.search_sorted(ordered, ids).fill_null(0), np.int64), len(ordered) - 1)
+    return np.where(flags(pc.equal(ordered.take(slots), ids)), slots, -1)
 
 
 def plain_ids(values: pa.Array, place: Place, name: str) -> pa.Array:

@@ -19,6 +19,7 @@ from recallbench.data.formats.names import Naming, Table
 from recallbench.data.formats.neighbours import read_neighbours
 from recallbench.data.formats.tags import with_tags
 from recallbench.data.public import locate
+from recallbench.data.scratch import Scratch
 from recallbench.data.settings import Settings
 from recallbench.data.source import Source, Stream, beside, peek
 
@@ -49,7 +50,8 @@ def import_dataset(
     if embed is None and (document_prefix is not None or query_prefix is not None):
         raise BadInput("--document-prefix and --query-prefix apply only with --embed.")
     reader = Reader(Naming(columns), Audit())
-    found = Source() if source is None else open_source(reader, locate(source, progress))
+    scratch = Scratch(next(folder for folder in Path(out).resolve().parents if folder.is_dir()))
+    found = Source() if source is None else open_source(reader, locate(source, progress), scratch)
     if source is not None and corpus and found == Source(found.corpus):
         found = replace(found, corpus=_more_than_vectors(found.corpus or (), reader, corpus, source))
     if found.neighbours and (corpus or queries or embed or chosen.metric not in (None, found.metric or chosen.metric)):

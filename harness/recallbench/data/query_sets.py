@@ -147,7 +147,7 @@ def _read(
         count = min(len(ids), settings.query_count or (DEFAULT_QUERY_COUNT if judged is None else len(ids)))
         queries = item_queries(corpus, ids.take(seeded.sample(len(ids), count, settings.seed)), exclude=True)
     if settings.tenant_column:
-        queries = with_tenant_filters(queries, parent.attributes([settings.tenant_column]), settings)
+        queries = with_tenant_filters(queries, parent.attributes([settings.tenant_column]), settings, corpus.scratch)
         check_filters(queries, parent.attribute_schema, "Query {}".format)
     return queries
 

@@ -10,7 +10,7 @@ from recallbench.base.errors import BadInput, unknown_name
 from recallbench.data.batches import take_rows
 from recallbench.data.corpus import Corpus
 from recallbench.data.queries import Queries
-from recallbench.data.scratch import steps
+from recallbench.data.scratch import Scratch, steps
 from recallbench.data.seeded import TENANT_COLUMN, UNIFORM_COLUMN, generator
 from recallbench.data.settings import Settings
 
@@ -35,7 +35,7 @@ def seeded_attributes(corpus: Corpus, settings: Settings) -> pa.Table:
     return table
 
 
-def with_tenant_filters(queries: Queries, attributes: pa.Table, settings: Settings) -> Queries:
+def with_tenant_filters(queries: Queries, attributes: pa.Table, settings: Settings, scratch: Scratch) -> Queries:
     """Confine each query to a tenant: its own, if queries have that column, or else a random row's."""
     name = TENANT_COLUMN if settings.tenants else settings.tenant_column
     if name is None:
@@ -45,7 +45,8 @@ def with_tenant_filters(queries: Queries, attributes: pa.Table, settings: Settin
     if name not in attributes.column_names:
         raise unknown_name("--tenant-column", name, attributes.column_names)
     if name not in queries.slice_columns:
-        known = attributes[name].drop_null()
+        column = attributes[name]
+        known = pa.chunked_array(scratch.arrays(piece.drop_null() for piece in column.chunks), column.type)
         if not len(known) or pa.types.is_list(known.type) or name in queries.table.column_names:
             raise BadInput(f"Column {name!r} cannot name tenants: it needs one value a row, and a name of its own.")
         drawn = take_rows(known, generator(settings.seed, "query tenants").integers(len(known), size=len(queries)))

@@ -1,21 +1,20 @@
 """Files and folders that hold a whole dataset, each known by the names that its producer gives the parts."""
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from recallbench.base.errors import BadInput
-from recallbench.data.batches import Batch, missing_column, whole
+from recallbench.data.batches import Batch
 from recallbench.data.formats.beir import read_beir
 from recallbench.data.formats.containers import CONTAINER_SUFFIXES, open_container
 from recallbench.data.formats.files import File, Reader, find_files
+from recallbench.data.formats.labels import with_labels
 from recallbench.data.formats.names import Table
 from recallbench.data.formats.neighbours import read_neighbours
 from recallbench.data.formats.tags import with_tags
+from recallbench.data.scratch import Scratch
 from recallbench.data.source import Source, beside
 from recallbench.v1.arrays import Metric
 
@@ -40,9 +39,9 @@ _PATTERNS = {
 _SHARDED = ("corpus", "corpus[.-]*", "train*.parquet", "shuffle_train*", "queries", "training")
 
 
-def open_source(reader: Reader, path: Path) -> Source:
+def open_source(reader: Reader, path: Path, scratch: Scratch) -> Source:
     if path.is_dir():
-        return _folder(reader, path)
+        return _folder(reader, path, scratch)
     files = find_files(path)
     if len(files) == 1 and files[0].suffix in CONTAINER_SUFFIXES and files[0].array is None:
         return _container(reader, files[0].path)
@@ -70,7 +69,7 @@ def _container(reader: Reader, path: Path) -> Source:
     )
 
 
-def _folder(reader: Reader, folder: Path) -> Source:
+def _folder(reader: Reader, folder: Path, scratch: Scratch) -> Source:
     if (folder / "tests.jsonl").exists() and (folder / "vectors.npy").exists():
         # Imported here because its filters bring in the SQL parser, which is slow to load.
         from recallbench.data.formats.qdrant import read_filtered_set
@@ -91,7 +90,7 @@ def _folder(reader: Reader, folder: Path) -> Source:
     neighbours = read_neighbours(reader, one["neighbours"]) if one["neighbours"] else None
     source = Source(rows("corpus"), rows("queries"), rows("judgments"), rows("training"), neighbours)
     if (labels := folder / "scalar_labels.parquet").exists() and source.corpus:
-        source = replace(source, corpus=_with_labels(source.corpus, list(reader.rows("corpus", [File(labels)]))))
+        source = replace(source, corpus=with_labels(source.corpus, reader.rows("corpus", [File(labels)]), scratch))
     return with_tags(source, reader, one["corpus tags"], one["query tags"])
 
 
@@ -105,23 +104,3 @@ def _find_part(folder: Path, part: str) -> list[File]:
         if matches:
             return find_files(matches[0] if len(matches) == 1 else Path(glob.escape(str(folder))) / pattern)
     return []
-
-
-def _with_labels(corpus: Iterable[Batch], labels: list[Batch]) -> Iterator[Batch]:
-    """VectorDBBench's labels are joined by id, because the corpus may be shuffled."""
-    table = pa.concat_tables([_with_ids(batch).table for batch in labels])
-    table = table.take(pc.sort_indices(table["id"])).combine_chunks()
-    known = whole(table["id"])
-    for batch in corpus:
-        ids = whole(_with_ids(batch).table["id"]).cast(known.type)
-        slots = pc.min_element_wise(pc.search_sorted(known, ids).cast(pa.int64()), len(known) - 1)
-        matched = table.take(pc.if_else(pc.equal(known.take(slots), ids), slots, None)).drop_columns("id")
-        for name in matched.column_names:
-            batch = batch.with_column(name, matched[name])
-        yield batch
-
-
-def _with_ids(batch: Batch) -> Batch:
-    if "id" not in batch.table.column_names:
-        raise missing_column(batch, "id")
-    return batch
