@@ -215,6 +215,12 @@ def test_a_real_tenant_column_keeps_quotes_as_text(create):
     assert evaluate(tree, dataset.attributes(["shop"])).tolist() == [True, False, True]
 
 
+def test_the_sign_of_a_zero_hides_no_equal_vectors(create):
+    corpus, queries = np.array([[0, 1], [-0.0, 1], [2, 3], [4, 0]]), np.array([[4, -0.0], [9, 9]])
+    found = findings(create(corpus=corpus, queries=queries, training=np.array([[4.0, 0], [7, 7]])))
+    assert [found[code] for code in ("repeated_vectors", "queries_in_corpus", "queries_in_training")] == [1, 1, 1]
+
+
 def test_queries_draw_their_tenants_from_the_rows_that_have_one(create):
     corpus = table(shop=[None, None, None, None, "a", None, None, "b"])
     options = {"queries": np.random.default_rng(0).random((30, 4)), "tenant_column": "shop"}

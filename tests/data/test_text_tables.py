@@ -6,6 +6,7 @@ import pytest
 
 from recallbench.data import read_judgments, read_results, read_trace_table
 from recallbench.data.formats import text
+from recallbench.reference import Eligibility, exact_reference
 from tests.data.samples import column, findings, query_column, refused, write_jsonl
 from tests.support import public_data
 
@@ -58,6 +59,55 @@ def test_csv_as_people_save_it_gives_the_same_dataset(load_corpus, save, monkeyp
     assert load_corpus(save(SAVED[how])).hashes == clean
     monkeypatch.setattr(text, "_LINES_A_BATCH", 1)
     assert load_corpus(save(SAVED[how])).hashes == clean
+
+
+def test_shards_saved_in_different_ways_give_one_table(load_corpus, save):
+    first = save("id;vector;Unit Price;version\n1;[1 2 3 4];1,5;1,0\n", "a.csv")
+    second = save("ID,vector,unit_price,version\n2,[5 6 7 8],1.200,2\n", "b.csv")
+    dataset = load_corpus([first, second])
+    assert (column(dataset, "Unit Price"), column(dataset, "version")) == ([1.5, 1.2], [1, 2])
+    assert findings(dataset) == {}
+    thousands = 'id,vector,unit_price,version\n2,[5 6 7 8],"1,200",2\n'
+    assert column(load_corpus([first, save(thousands, "c.csv")]), "Unit Price") == ["1,5", "1,200"]
+    with refused("d.csv, line 2: version is '2,000'"):
+        load_corpus([first, save(thousands.replace(",2\n", ',"2,000"\n'), "d.csv")])
+
+
+def test_like_names_in_one_file_stay_apart(load_corpus, save):
+    dataset = load_corpus([save("vector,n\n1 2 3 4,1\n", "a.csv"), save("vector,N,n\n5 6 7 8,2,3\n", "b.csv")])
+    assert (column(dataset, "n"), column(dataset, "N")) == ([1, 3], [None, 2])
+
+
+def test_a_column_that_a_shard_lacks_is_shown(load_corpus, save):
+    shards = save("vector,available_at\n1 2 3 4,2024-01-01\n", "a.csv"), save("vector,made\n5 6 7 8,x\n", "b.csv")
+    assert [finding.message for finding in load_corpus(shards).manifest.findings[:2]] == [
+        "Column 'available_at' is in a.csv but not in b.csv. It is null in those rows.",
+        "Column 'made' is in b.csv but not in a.csv. It is null in those rows.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["1/31/2024", "3/13/2023", "TBD"], ": table.csv, line 4 has 'TBD'."),
+        ([""] * 150 + ["Jan 5, 2024", "Feb 6, 2023", "TBD"], ": table.csv, line 154 has 'TBD'."),
+        (["13/02/2024", "02/13/2024"], "no one order of day, month and four-digit year fits them all."),
+        (["1/31/24", "3/13/23"], "no one order of day, month and four-digit year fits them all."),
+    ],
+)
+def test_dates_that_stay_text_are_shown_and_cannot_be_ordered(load_corpus, save, cells, cause):
+    dataset = load_corpus(save("vector,x\n" + "".join(f'{row} 2 3 4,"{cell}"\n' for row, cell in enumerate(cells))))
+    assert any(finding.message.endswith(cause) for finding in dataset.manifest.findings)
+    queries = dataset.queries("all")
+    assert set(Eligibility(dataset, queries.where(f"x = '{cells[-1]}'")).populations) == {1}
+    with refused("order of 'x', which holds dates as text"):
+        exact_reference(dataset, queries.where("x IS NULL OR x BETWEEN '2024-01-01' AND '2025-01-01'"), 1)
+
+
+def test_codes_are_not_taken_for_dates(load_corpus, save):
+    dataset = load_corpus(save("id,vector,x\n1,1 2 3 4,123-456-7890\n2,5 6 7 8,1.2.10\n"))
+    assert findings(dataset) == {}
+    assert set(Eligibility(dataset, dataset.queries("all").where("x > '12'")).populations) == {1}
 
 
 @pytest.mark.parametrize("clock", ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"])

@@ -150,7 +150,7 @@ def test_a_column_s_type_is_settled_over_all_shards(load_corpus, tmp_path):
     dataset = load_corpus(tmp_path / "*.parquet")
     expected = {"id": ["1", "02"], "n": [1.0, 2.5], "kind": ["1", "a"], "late.on": [None, True]}
     assert dataset.attributes(dataset.attribute_schema.names).to_pydict() == expected
-    assert findings(dataset) == {"mixed_types": 1}
+    assert findings(dataset) == {"mixed_types": 1, "column_not_in_every_shard": 1}
 
 
 def test_an_array_is_chosen_by_name(load_corpus, tmp_path):

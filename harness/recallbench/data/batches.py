@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -41,6 +42,10 @@ class Place:
         return f"{self.file}, {self.unit} {self.numbers[index]}" + (
             f" ({self.beside.at(index)})" if self.beside else ""
         )
+
+    def without_folders(self) -> "Place":
+        """For what is stored: a folder's name can be private."""
+        return Place(Path(self.file).name, self.numbers, self.unit, self.beside and self.beside.without_folders())
 
     def slice(self, start: int, stop: int) -> "Place":
         return Place(self.file, self.numbers[start:stop], self.unit, self.beside and self.beside.slice(start, stop))
@@ -92,9 +97,10 @@ class Gathered:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def at(self, row: int) -> str:
+    def at(self, row: int, *, folders: bool = True) -> str:
         number = bisect.bisect_right(self._starts, row) - 1
-        return self.batches[number].place.at(row - self._starts[number])
+        place = self.batches[number].place
+        return (place if folders else place.without_folders()).at(row - self._starts[number])
 
     def error(self, row: int, problem: str) -> BadInput:
         return BadInput(f"{self.at(row)}: {problem}")

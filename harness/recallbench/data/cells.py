@@ -26,6 +26,11 @@ LOCAL_TIME = (
     r"^(?P<day>\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4})"
     r"(?P<clock>(?: \d\d?:[\d:]+(?: [APap][Mm])?)?)$"
 )
+# The day or the month comes first, so as text these do not sort by time. Unlike `LOCAL_TIME`, it fits few codes.
+UNSORTED_DATE = (
+    r"^(\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{4}|\d\d?/\d\d?/\d\d|\d\d?-[A-Za-z]{3}-\d\d"
+    r"|[A-Za-z]{3,9} \d\d?, \d{4})([ T].*)?$"
+)
 
 _Parser = Callable[[str], int | None]
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"]
@@ -84,6 +89,18 @@ def without_missing(text: pa.Array) -> pa.Array:
 
 def all_match(text: pa.Array, pattern: str) -> bool:
     return pc.all(pc.match_substring_regex(text, pattern)).as_py() is not False
+
+
+def leading_values(text: pa.ChunkedArray) -> pa.Array:
+    """A sample that is quick to test: some rows from the first that is not null."""
+    start = max(pc.index(text.is_valid(), True).as_py(), 0) if text.null_count else 0
+    return without_missing(text[start : start + 100].combine_chunks())
+
+
+def holds_unsorted_dates(column: pa.ChunkedArray) -> bool:
+    if not pa.types.is_string(column.type):
+        return False
+    return (pc.mean(pc.match_substring_regex(leading_values(column), UNSORTED_DATE)).as_py() or 0) >= 0.5
 
 
 def read_integers(text: pa.Array) -> pa.Array | None:

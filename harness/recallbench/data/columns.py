@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recallbench.data import cells
 from recallbench.data.audit import Audit
-from recallbench.data.batches import Gathered, Place, first, flags
+from recallbench.data.batches import Batch, Gathered, Place, first, flags
 from recallbench.data.cells import SPELLING, TIMESTAMP
 from recallbench.data.ids import plain_ids
 
@@ -21,15 +21,14 @@ _Hold = Callable[[Iterable[pa.Array]], list[pa.Array]]
 def attribute_column(rows: Gathered, name: str, audit: Audit) -> pa.ChunkedArray | None:
     """A column in one of the types that filters know, or None, with a finding, if it has no such type."""
     spellings = _spellings(rows, name)
-    if (pieces := _read_all(rows, _plain, (values for values, _ in rows.pieces(name)))) is None:
+    if (pieces := _all_read(rows, (_plain(values) for values, _ in rows.pieces(name)))) is None:
         audit.note("unsupported_column", 1, f"Column {name!r} has a type that filters cannot test, and was left out.")
         return None
     column, mixed = _unify(pieces, rows.held)
     if mixed or "mixed" in spellings:
         audit.note("mixed_types", 1, f"Column {name!r} holds values of several types, and is stored as text.")
     elif pa.types.is_string(column.type) and spellings and column.null_count < len(column):
-        if "european_cells" in spellings:
-            _require_clear_decimals(rows, name)
+        _require_clear_decimals(rows, name)
         column = _typed(rows, name, column, spellings)
         if pa.types.is_string(column.type) and "json" not in spellings:
             _note_stray_text(rows, name, column, audit)
@@ -45,11 +44,9 @@ def text_column(rows: Gathered, name: str) -> pa.ChunkedArray:
 
 def number_column(rows: Gathered, name: str, kind: pa.DataType) -> pa.ChunkedArray:
     """A column that must hold int64 or float64."""
-    decimal_comma = "european_cells" in _spellings(rows, name)
-    if decimal_comma:
-        _require_clear_decimals(rows, name)
+    _require_clear_decimals(rows, name)
 
-    def read(values: pa.Array) -> pa.Array | None:
+    def read(values: pa.Array, decimal_comma: bool) -> pa.Array | None:
         if pa.types.is_string(values.type):
             text = cells.without_missing(values)
             values = cells.read_integers(text) or cells.read_reals(text, decimal_comma)
@@ -70,7 +67,7 @@ def time_column(rows: Gathered, name: str) -> pa.ChunkedArray:
         if column is not None and column.type == TIMESTAMP:
             return column
 
-    def read(values: pa.Array) -> pa.Array | None:
+    def read(values: pa.Array, decimal_comma: bool) -> pa.Array | None:
         if pa.types.is_string(values.type):
             return cells.read_iso_times(cells.without_missing(values))
         return values.cast(TIMESTAMP) if values.type in (TIMESTAMP, pa.null()) else None
@@ -126,15 +123,17 @@ def relist(lists: pa.Array, items: pa.Array) -> pa.ListArray:
     return pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())
 
 
-def _read_all(rows: Gathered, read: _Reader, pieces: Iterable[pa.Array]) -> list[pa.Array] | None:
+def _all_read(rows: Gathered, pieces: Iterable[pa.Array | None]) -> list[pa.Array] | None:
     """A piece for each batch, or None as soon as one cannot be read."""
-    done = rows.held(takewhile(lambda piece: piece is not None, map(read, pieces)))
+    done = rows.held(takewhile(lambda piece: piece is not None, pieces))
     return done if len(done) == len(rows.batches) else None
 
 
-def _required(rows: Gathered, name: str, read: _Reader, kind: pa.DataType, expected: str) -> pa.ChunkedArray:
-    def checked(original: pa.Array, place: Place) -> pa.Array:
-        values = _plain(original)
+def _required(
+    rows: Gathered, name: str, read_any: Callable[..., pa.Array | None], kind: pa.DataType, expected: str
+) -> pa.ChunkedArray:
+    def checked(original: pa.Array, place: Place, decimal_comma: bool) -> pa.Array:
+        values, read = _plain(original), partial(read_any, decimal_comma=decimal_comma)
         if values is None or (piece := read(values)) is None:
             row = 0 if values is None else _first_unreadable(values, read)
             shown = str((original if values is None else values)[row].as_py())[:60]
@@ -144,7 +143,8 @@ def _required(rows: Gathered, name: str, read: _Reader, kind: pa.DataType, expec
             )
         return piece
 
-    return pa.chunked_array(rows.held(checked(*piece) for piece in rows.pieces(name)), kind)
+    pieces = zip(rows.pieces(name), _decimal_commas(rows, name), strict=True)
+    return pa.chunked_array(rows.held(checked(*piece, comma) for piece, comma in pieces), kind)
 
 
 def _first_unreadable(values: pa.Array, read: _Reader) -> int:
@@ -158,7 +158,10 @@ def _first_unreadable(values: pa.Array, read: _Reader) -> int:
 
 def _require_clear_decimals(rows: Gathered, name: str) -> None:
     """Refuse a number such as 1.200, whose mark could set thousands apart, unless others show it to be decimal."""
-    text = pa.chunked_array([values for values, _ in rows.pieces(name) if values.type == pa.string()], pa.string())
+    if not any(commas := _decimal_commas(rows, name)):
+        return
+    pieces = list(compress(rows.pieces(name), commas))
+    text = pa.chunked_array([values for values, _ in pieces], pa.string())
     if not cells.all_match(text, r"^(-?[\d.,]+|\D*)$"):
         return
     for mark, other in (".,", ",."):
@@ -168,8 +171,8 @@ def _require_clear_decimals(rows: Gathered, name: str) -> None:
         )
         if pc.any(decimal).as_py() and not pc.any(pc.match_substring(text, other)).as_py():
             continue
-        for values, place in rows.pieces(name):
-            if values.type == pa.string() and (row := first(pc.match_substring_regex(values, unclear))) is not None:
+        for values, place in pieces:
+            if (row := first(pc.match_substring_regex(values, unclear))) is not None:
                 problem = (
                     f"{name} is {values[row].as_py()!r}, whose mark could be a decimal one or set thousands apart."
                 )
@@ -180,18 +183,31 @@ def _require_clear_decimals(rows: Gathered, name: str) -> None:
 
 def _note_stray_text(rows: Gathered, name: str, text: pa.ChunkedArray, audit: Audit) -> None:
     """Point to the cell that kept a column of numbers or dates from being one."""
-    if not flags(pc.match_substring_regex(text[:100], r"^-?\d")).any():
+    pattern = rf"^(-?\d+([.,]\d\d?|\.\d+)?|\d{{4}}[-/]\d\d[-/]\d\d([ T].*)?)$|{cells.UNSORTED_DATE}"
+    if not flags(pc.match_substring_regex(cells.leading_values(text), pattern)).any():
         return
-    pattern = r"^(-?\d+([.,]\d\d?|\.\d+)?|\d{4}-\d\d-\d\d\S*)$"
     plain = pa.chunked_array([pc.match_substring_regex(cells.without_missing(piece), pattern) for piece in text.chunks])
     if (pc.mean(plain).as_py() or 0) >= 0.3 and (row := pc.index(plain, False).as_py()) >= 0:
-        example = f"{rows.at(row)} has {text[row].as_py()[:40]!r}"
-        audit.note("mixed_types", 1, f"Column {name!r} holds numbers or dates, but is stored as text: {example}.")
+        cause = f"{rows.at(row, folders=False)} has {text[row].as_py()[:40]!r}"
+    elif cells.holds_unsorted_dates(text):
+        cause = "no one order of day, month and four-digit year fits them all"
+    else:
+        return
+    audit.note("mixed_types", 1, f"Column {name!r} holds numbers or dates, but is stored as text: {cause}.")
 
 
 def _spellings(rows: Gathered, name: str) -> set[str]:
-    fields = (batch.table.field(name) for batch in rows.batches if name in batch.table.column_names)
-    return {field.metadata[SPELLING].decode() for field in fields if SPELLING in (field.metadata or {})}
+    return {_spelling(batch, name) for batch in rows.batches} - {""}
+
+
+def _decimal_commas(rows: Gathered, name: str) -> list[bool]:
+    """By batch, since shards may be saved in different ways."""
+    return [_spelling(batch, name) == "european_cells" for batch in rows.batches]
+
+
+def _spelling(batch: Batch, name: str) -> str:
+    metadata = batch.table.field(name).metadata if name in batch.table.column_names else None
+    return str((metadata or {}).get(SPELLING, b"").decode())
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -274,11 +290,11 @@ def _singletons(values: pa.Array) -> pa.ListArray:
 def _typed(rows: Gathered, name: str, text: pa.ChunkedArray, spellings: set[str]) -> pa.ChunkedArray:
     """Text as the first type that all of it can be read as."""
     is_json = spellings == {"json"}
-    reals = partial(cells.read_reals, decimal_comma="european_cells" in spellings)
+    reals = partial(cells.read_reals, decimal_comma=True)
     readers: list[_Reader] = [] if is_json else [cells.read_integers, reals, cells.read_booleans, _read_lists]
     readers.append(cells.read_iso_times)
     # Most text is no other type, and its first values show that without a pass over all of it.
-    sample = cells.without_missing(text[:100].combine_chunks())
+    sample = cells.leading_values(text)
     readers = [read for read in readers if read(sample) is not None]
     local_time = not is_json and cells.all_match(sample, cells.LOCAL_TIME)
     if not (readers or local_time):
@@ -287,7 +303,11 @@ def _typed(rows: Gathered, name: str, text: pa.ChunkedArray, spellings: set[str]
     if values.null_count == len(values):
         return text
     for read in readers:
-        if (pieces := _read_all(rows, read, values.chunks)) is not None:
+        if read is reals:
+            pieces = _all_read(rows, map(cells.read_reals, values.chunks, _decimal_commas(rows, name)))
+        else:
+            pieces = _all_read(rows, map(read, values.chunks))
+        if pieces is not None:
             return _unify(pieces, rows.held)[0]
     times = _local_times(rows, name, values) if local_time else None
     return text if times is None else times
@@ -295,7 +315,7 @@ def _typed(rows: Gathered, name: str, text: pa.ChunkedArray, spellings: set[str]
 
 def _local_times(rows: Gathered, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """Times as spreadsheets write them, if the whole column can be read in just one way."""
-    readings = list(filter(None, (_read_all(rows, read, text.chunks) for read in cells.local_time_readers())))
+    readings = list(filter(None, (_all_read(rows, map(read, text.chunks)) for read in cells.local_time_readers())))
     if not readings:
         return None
     for batch, piece, one, other in zip(rows.batches, text.chunks, readings[0], readings[-1], strict=True):

@@ -14,7 +14,8 @@ _TAGGED_COLUMNS = 8
 def fingerprints(vectors: Vectors) -> NDArray[np.uint64]:
     """64 bits a row, equal for equal rows. Integer arithmetic gives the same bits wherever a row falls in a block."""
     # A product keeps only the low bits of a change in high ones, so the sign and exponent are read as the low byte.
-    words = np.ascontiguousarray(vectors).view(">u4")
+    # Adding 0 turns -0.0 into 0.0.
+    words = np.add(vectors, np.float32(0), order="C").view(">u4")
     prints: NDArray[np.uint64] = np.einsum("ij,j->i", words, _multipliers(words.shape[1]))
     return prints
 

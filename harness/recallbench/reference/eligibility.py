@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from recallbench.base.errors import BadInput
 from recallbench.base.quantities import format_bytes
 from recallbench.data import Dataset, Queries
-from recallbench.filters import Filter, FilterIndex, filter_columns, parse_filter
+from recallbench.data.cells import holds_unsorted_dates
+from recallbench.filters import Filter, FilterIndex, filter_columns, ordered_columns, parse_filter
 from recallbench.reference.arrays import Indices, Mask, Scores, groups, places, run_starts
 from recallbench.reference.search import NO_EXCLUSIONS, Exclusions
 from recallbench.v1 import filter_pb2
@@ -79,6 +80,12 @@ class Eligibility:
                 raise BadInput(
                     f"A filter names {name!r}, which holds {format_bytes(column.nbytes)} of text, and the limit is "
                     f"{format_bytes(_MOST_TEXT_BYTES)}. Filter on a shorter column, such as a code or a number."
+                )
+            conditions = (condition for condition in self.rules.conditions if condition is not None)
+            if holds_unsorted_dates(column) and any(name in ordered_columns(each) for each in conditions):
+                raise BadInput(
+                    f"A filter tests the order of {name!r}, which holds dates as text that does not sort by time. "
+                    "Import them as YYYY-MM-DD, with an empty cell where there is none."
                 )
         return table.combine_chunks()
 

@@ -20,10 +20,17 @@ MAX_BYTES = 3 * 2**20
 _SPARE_NODES, _SPARE_BYTES = 8, 1024
 
 _OPERATORS = set(filter_pb2.Operator.values()) - {filter_pb2.OPERATOR_UNSPECIFIED}
+_EQUALITIES = {filter_pb2.OPERATOR_EQUAL, filter_pb2.OPERATOR_NOT_EQUAL}
 
 
 def filter_columns(filter: Filter) -> set[str]:
     return {getattr(leaf, kind).column for kind, leaf in _leaves(filter)}
+
+
+def ordered_columns(filter: Filter) -> set[str]:
+    """The columns that are tested for coming before or after a value."""
+    comparisons = (leaf.comparison for kind, leaf in _leaves(filter) if kind == "comparison")
+    return {test.column for test in comparisons if test.operator not in _EQUALITIES}
 
 
 def check_filter(filter: Filter, schema: pa.Schema) -> None:

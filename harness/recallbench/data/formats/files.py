@@ -18,6 +18,7 @@ from recallbench.data.formats.delimited import find_header, read_delimited
 from recallbench.data.formats.json_lines import read_json_lines
 from recallbench.data.formats.names import Naming, Table
 from recallbench.data.formats.parquet import read_parquet
+from recallbench.data.formats.shards import joined_shards
 from recallbench.data.formats.text import COMPRESSED, grouped, numbered_lines, suffix_of
 from recallbench.data.manifest import SourceFile
 
@@ -84,8 +85,8 @@ class Reader:
 
     def rows(self, table: Table, files: Iterable[File], *, ids: bool = False) -> Iterator[Batch]:
         """The files' rows under standard column names. With `ids`, a plain list is read as the `id` column."""
-        files = self.noted(files)
-        return (self.naming.apply(table, batch) for file in files for batch in self._read(table, file, ids))
+        named = partial(self.naming.apply, table)
+        return joined_shards((map(named, self._read(table, file, ids)) for file in self.noted(files)), self.audit)
 
     def noted(self, files: Iterable[File]) -> list[File]:
         files = list(files)

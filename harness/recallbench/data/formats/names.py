@@ -63,7 +63,7 @@ class Naming:
         known = {*standard, *(alias for aliases in standard.values() for alias in aliases)}
         if "vector" in standard and _DIMENSION.fullmatch(name):
             return True
-        return _fold(name) in known or any(_matches(name, source) for _, _, source in self._entries(table))
+        return folded(name) in known or any(_matches(name, source) for _, _, source in self._entries(table))
 
     def apply(self, table: Table, batch: Batch) -> Batch:
         names = batch.table.column_names
@@ -85,7 +85,7 @@ class Naming:
             if target not in renames.values() and (found := _candidates(table, target, batch, renames)):
                 renames[found[0]] = target
         for target, spellings in self._shared_ids(table).items():
-            found = [name for name in names if name not in renames and _fold(name) in spellings]
+            found = [name for name in names if name not in renames and folded(name) in spellings]
             if len(found) == 1 and not {target, "ids" if target == "doc_id" else target} & set(renames.values()):
                 renames[found[0]] = target
         # A column whose name another was mapped to is kept, under a name that cannot be mistaken for it.
@@ -102,7 +102,7 @@ class Naming:
         """Ids go by the same name in every file, so a mapping for one table serves those that refer to it."""
 
         def mapped(other: Table, *targets: str) -> list[str]:
-            return [_fold(source) for _, target, source in self._entries(other) if target in targets]
+            return [folded(source) for _, target, source in self._entries(other) if target in targets]
 
         if table in ("judgments", "results"):
             return {"doc_id": [*mapped("corpus", "id", "doc_id"), *_ITEM_IDS], "query_id": mapped("queries", "id")}
@@ -139,6 +139,10 @@ def with_dimensions_joined(batch: Batch) -> Batch:
     return replace(joined, table=joined.table.rename_columns({found[0]: "vector"}))
 
 
+def is_vector_part(name: str) -> bool:
+    return bool(name == "vector" or _DIMENSION.fullmatch(name) or _BARE_DIMENSION.fullmatch(name))
+
+
 def _numbers(names: list[str]) -> list[int] | None:
     """The numbers that end the names, if nothing else tells them apart."""
     parts = [match for name in names if (match := _NUMBERED.fullmatch(name))]
@@ -146,20 +150,20 @@ def _numbers(names: list[str]) -> list[int] | None:
     return [int(part[2]) for part in parts] if alike else None
 
 
-def _fold(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub(r"[ -]", "_", name.strip().lower())
 
 
 def _matches(name: str, source: str) -> bool:
-    return _fold(name) == _fold(source) or fnmatchcase(name, source)
+    return folded(name) == folded(source) or fnmatchcase(name, source)
 
 
 def _candidates(table: Table, target: str, batch: Batch, taken: Mapping[str, str]) -> list[str]:
     free = [name for name in batch.table.column_names if name not in taken]
     found = (
         [name for name in free if name == target]
-        or [name for name in free if _fold(name) == target]
-        or [name for name in free if _fold(name) in _STANDARD[table][target]]
+        or [name for name in free if folded(name) == target]
+        or [name for name in free if folded(name) in _STANDARD[table][target]]
     )
     if len(found) > 1:
         raise BadInput(f"{batch.place.file}: any of {found} could be {target}. Choose with --column {target}=NAME.")
