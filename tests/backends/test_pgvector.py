@@ -251,6 +251,28 @@ def test_a_named_partial_index_is_the_one_that_is_weighed_and_proved(shop):
             client.stats({"planner": "index"})
 
 
+def test_a_filter_that_another_index_serves_is_called_out_and_an_empty_index_is_named(shop):
+    shop[1].execute("""
+        CREATE TABLE both_ways AS SELECT n AS id, ARRAY[n, 0]::ext.vector(2) AS v FROM generate_series(1, 900) AS n;
+        CREATE INDEX every ON both_ways USING hnsw (v ext.vector_l2_ops) WITH (m = 32);
+        CREATE INDEX early ON both_ways USING hnsw (v ext.vector_l2_ops) WITH (m = 4) WHERE id <= 300;
+        CREATE INDEX vacant ON both_ways USING hnsw (v ext.vector_l2_ops) WHERE id < 0;
+        ANALYZE both_ways
+    """)
+    schema, params = pa.schema({"id": pa.int64()}), {"planner": "auto", "ef_search": "10"}
+    with attached(shop, table="both_ways", id="id") as client:
+        client.search([0, 0], filter=parse_filter("id > 5", schema))
+        assert "caution" not in client.stats(params).evidence
+        client.search([0, 0], filter=parse_filter("id <= 300", schema))
+        evidence = client.stats(params).evidence
+        assert "INDEX every" in evidence["index"] and "INDEX early" in evidence["caution"], dict(evidence)
+    with (
+        pytest.raises(BadInput, match=r"partial index, where \(id < 0\)"),
+        attached(shop, table="both_ways", id="id", partial="vacant"),
+    ):
+        pass
+
+
 def test_an_index_that_leaves_out_only_null_vectors_is_of_the_whole_table(shop):
     shop[1].execute("""
         CREATE TABLE sparse AS SELECT 1 AS id, '[3,4]'::ext.vector(2) AS v UNION ALL SELECT 2, NULL::ext.vector(2);

@@ -190,8 +190,8 @@ def _index_line(index: IndexStats) -> str:
         for what, seconds in (("loaded", index.ingest_s), ("built", index.build_s))
         if seconds
     ]
-    definition = index.evidence.get("index")
-    return f"Index: {', '.join(facts)}." + (f"\n  {definition}" if definition else "")
+    details = (index.evidence[name] for name in ("index", "caution") if index.evidence.get(name))
+    return "\n  ".join([f"Index: {', '.join(facts)}.", *details])
 
 
 def _slices(scores: Scores) -> Iterator[RenderableType]:

@@ -48,16 +48,21 @@ def prove(
     unfiltered = table.condition(None)
     plan = session.plan(probe, unfiltered, k)
     evidence = {"collection": table.name.strip('"'), "statement": table.statement(unfiltered.sql, k)}
-    evidence["plan"] = _outline(plan)
+    evidence["plan"], usual = _outline(plan), _scanned_indexes(plan)
     if not table.exact:
-        evidence["index"] = _index_used(connection, table, method, plan) or _refuse(table, method, plan)
+        evidence["index"] = _definition(connection, table, method, usual) or _refuse(table, method, plan)
         evidence |= _settings_in_effect(session, table, method, params, probe)
     for number, (condition, limit) in enumerate(filtered, 1):
         plan = session.plan(probe, condition, limit)
         evidence[f"filtered_plan_{number}"] = f"WHERE {condition.sql}: {_outline(plan)}"
         # A filter that the table's constraints rule out, such as IS NULL on a key, reads nothing at all.
         reads = any("Relation Name" in node for node in plan)
-        if reads and not table.exact and not _index_used(connection, table, method, plan):
+        scanned = _scanned_indexes(plan)
+        if other := _definition(connection, table, method, [index for index in scanned if index not in usual]):
+            evidence["caution"] = (
+                f"Under some filters PostgreSQL's planner uses another index, so those searches measure it: {other}."
+            )
+        elif reads and not table.exact and not _definition(connection, table, method, scanned):
             if params["planner"] == "index":
                 _refuse(table, method, plan)
             evidence["caution"] = (
@@ -79,9 +84,14 @@ def _outline(plan: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def _index_used(connection: Connection, table: Table, method: str, plan: Sequence[Mapping[str, Any]]) -> str | None:
+def _scanned_indexes(plan: Sequence[Mapping[str, Any]]) -> list[str]:
     # Only a scan in order of distance has this key.
-    for index in (node["Index Name"] for node in plan if "Order By" in node):
+    return [node["Index Name"] for node in plan if "Order By" in node]
+
+
+def _definition(connection: Connection, table: Table, method: str, indexes: Sequence[str]) -> str | None:
+    """Of the first that is of the kind being measured."""
+    for index in indexes:
         for (definition,) in connection.execute(_DEFINITIONS, {"index": index, **_measured(table, method)}):
             return str(definition)
     return None

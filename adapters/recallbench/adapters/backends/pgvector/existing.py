@@ -83,7 +83,8 @@ def inspect(connection: Connection, extension: str, method: str, settings: Param
     everything = " AND ".join(present + ([f"({index.predicate})"] if index.predicate else [])) or "true"
     rows, max_chunks = _count(connection, name, key, everything)
     if not rows:
-        raise BadInput(f"{name} has no vectors that this role can see.")
+        among = f" among the rows of its partial index, where {index.predicate}" if settings["partial"] else ""
+        raise BadInput(f"{name} has no vectors that this role can see{among}.")
     first = f"SELECT {extension}.vector_dims({quote(vector.name)}) FROM {name} WHERE {everything} LIMIT 1"
     dimension = vector.modifier if vector.modifier > 0 else connection.execute(first).fetchall()[0][0]
     attributes = {each.name: column for each in declared.values() if (column := _column(each))} | {"id": id}
