@@ -214,6 +214,28 @@ def test_a_late_generator_ends_tune_with_3_and_is_no_reason_to_try_less_effort(t
     assert (found["selected"], [one["valid"] for one in found["candidates"]]) == (None, [False])
 
 
+@pytest.mark.parametrize(("late_bytes", "effort", "code"), [(500, 100, 3), (2000, 100, 0), (500, 50, 0)])
+def test_tune_claims_the_cheapest_only_if_no_late_run_could_beat_it(
+    tune_command, monkeypatch, late_bytes, effort, code
+):
+    def late_for_one(bench, service, job, path, scores):
+        if (job.settings.build_params["bytes"], job.settings.search_params["effort"]) != (str(late_bytes), str(effort)):
+            return scores
+        with monkeypatch.context() as strict:
+            strict.setattr("recallbench.scoring.validity.LATE_SHARE", -1)
+            return score_run(path)
+
+    monkeypatch.setattr("recallbench.studies.trials.until_valid", late_for_one)
+    sweeps = "--sweep", f"bytes=1000,{late_bytes}", "--sweep", "effort=50,100"
+    out = tune_command("--require", "ann_recall@10>=0.8", *sweeps, "--minimize", "memory", "--json", code=code)
+    found = json.loads(out)
+    assert found["confirmed"] and [one["valid"] for one in found["candidates"]].count(False) == 1
+    assert ("is the cheapest" in found["answer"], "bytes=500 effort=100 may be" in found["answer"]) == (
+        not code,
+        bool(code),
+    )
+
+
 def test_tune_does_not_rank_memory_that_covers_different_things(tuned, data):
     sweeps = {"covers": ["files", "RAM"]}
     found = tuned("ann_recall@10>=0.9", load={"param": {"effort": 100}}, sweeps=sweeps, minimize="memory")

@@ -57,7 +57,7 @@ def command(
         print_json(found.to_json())
     else:
         _show(found)
-    if not found.confirmed:
+    if not (found.confirmed and found.valid):
         raise typer.Exit(GOAL_NOT_MET if found.valid else RunFailed.exit_code)
 
 
@@ -85,5 +85,5 @@ def _show(found: "Tuning") -> None:
     stdout.print()
     for note in found.notes:
         stdout.print(f"Note: {note}", style="yellow", soft_wrap=True)
-    stdout.print(found.answer, style="bold green" if found.confirmed else "bold red", soft_wrap=True)
+    stdout.print(found.answer, style="bold green" if found.confirmed and found.valid else "bold red", soft_wrap=True)
     stdout.print(f"The runs are in {found.path}", soft_wrap=True)

@@ -217,7 +217,8 @@ def _tuned(subjects: Sequence[Subject], stored: Mapping[str, Any]) -> Answer | N
     if not all(any(_bears_out(subject, run) for subject in subjects) for run in cited):
         return None
     on_test = [subject for subject in subjects if subject.run.path.name == "test"]
-    return Answer(sentence, "good" if confirmed else "bad", on_test[0] if on_test else max(subjects, key=_recall))
+    tone: Tone = "good" if confirmed and stored["valid"] else "bad"
+    return Answer(sentence, tone, on_test[0] if on_test else max(subjects, key=_recall))
 
 
 def _bears_out(subject: Subject, cited: Mapping[str, Any]) -> bool:

@@ -46,7 +46,7 @@ class _ScoredTrial:
 
 
 def score_run(
-    run: Run,
+    run: Run | Path | str,
     measures: Iterable[Measure | str] = (),
     *,
     dataset: Dataset | Path | str | None = None,
@@ -58,6 +58,7 @@ def score_run(
 
     `eligibility`, that of the run's queries, saves parsing their filters again.
     """
+    run = run if isinstance(run, Run) else Run.open(run)
     manifest, load = run.manifest, run.manifest.workload.load
     checked = [
         parse_goal(goal) if isinstance(goal, str) else goal for goal in (manifest.goals if goals is None else goals)

@@ -11,7 +11,7 @@ from recallbench.runner import Bench, Job, RunSettings, Service, measure_interle
 from recallbench.scoring import Scores, parse_goal
 from recallbench.studies.builds import MOST_INTERLEAVED
 from recallbench.studies.changes import manifest_of, memory_boundary
-from recallbench.studies.objectives import Objective, parse_objective
+from recallbench.studies.objectives import BUILD_SUBJECTS, Objective, parse_objective
 from recallbench.studies.study_folder import set_aside
 
 _LATENESS = ("send_lag", "goal_send_lag", "write_lag")
@@ -62,6 +62,23 @@ class Trials:
             if (kind := self._kind(trial.scores)) is not None:
                 leaders.setdefault(kind, trial)
         return list(leaders.values()) or ranked[:1]
+
+    def unjudged_rivals(self, chosen: Trial) -> list[Trial]:
+        """Candidates that might have been cheaper, had the generator kept up. Lateness moves only loaded figures."""
+
+        def is_ruled_out(trial: Trial) -> bool:
+            scores = on_time(trial.scores)
+            if self.objective.name in BUILD_SUBJECTS and self.cost(trial)[0] >= self.cost(chosen)[0]:
+                return self._kind(scores) in (None, self._kind(chosen.scores))
+            unloaded = scores.unloaded_measures or scores.measures
+            return any(
+                (unloaded[goal.subject].value or 0) < goal.threshold
+                if goal.subject in unloaded
+                else goal.subject in BUILD_SUBJECTS and not goal.check(scores).met
+                for goal in self.goals
+            )
+
+        return [trial for trial in self.candidates if not trial.scores.valid and not is_ruled_out(trial)]
 
     def to_beat(self, scores: Scores) -> Trial | None:
         """The best of those that this run's cost can be ranked against."""

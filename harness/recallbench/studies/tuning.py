@@ -37,6 +37,8 @@ class Tuning:
     # Unloaded passes that only guided the search.
     probes: tuple[Trial, ...]
     notes: tuple[str, ...]
+    # Candidates whose runs were invalid, and that may be cheaper than the one selected.
+    unjudged: tuple[Trial, ...] = ()
 
     @property
     def selected(self) -> Trial | None:
@@ -49,6 +51,8 @@ class Tuning:
     @property
     def valid(self) -> bool:
         """False if the answer rests on an invalid run."""
+        if self.confirmed:
+            return not self.unjudged
         return all(trial.scores.valid for trial in self.confirmations or self.candidates)
 
     @property
@@ -65,13 +69,15 @@ class Tuning:
                 "No configuration was shown to meet the goals, so the test queries were not used. "
                 f"The nearest is {nearest.label}, where {nearest.shortfall}."
             )
-        known = self.objective.estimate(self.selected.scores).value is not None
+        known = self.objective.estimate(self.selected.scores).value is not None and not self.unjudged
         chosen = f"{self.selected.label} {'is the cheapest to meet' if known else 'meets'} the goals"
         chosen += f" on validation queries ({self._cost(self.selected)})"
         rebuilds = len(self.confirmations) - 1
         if self.confirmed:
             builds = f", on each of {rebuilds + 1} builds" if rebuilds else ""
-            return f"{chosen}, and the test queries confirm it{builds}."
+            rivals = ", ".join(trial.label for trial in self.unjudged)
+            doubt = f" But {rivals} may be cheaper, and could not be judged: the generator fell behind." * bool(rivals)
+            return f"{chosen}, and the test queries confirm it{builds}.{doubt}"
         where = f" on rebuild {rebuilds}" if rebuilds else ""
         return f"{chosen}, but its confirmation on test queries failed{where}: {self.confirmations[-1].shortfall}."
 
@@ -197,6 +203,7 @@ def _result(folder: Path, trials: Trials, confirmations: Sequence[Trial], ruled_
         points=points,
         probes=tuple(trials.probes),
         notes=notes,
+        unjudged=tuple(trials.unjudged_rivals(trials.leaders[0])) if confirmations else (),
     )
 
 
