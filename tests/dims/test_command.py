@@ -79,7 +79,7 @@ def test_a_selection_that_is_not_confirmed_exits_with_1(world, data, tmp_path):
 def test_users_text_stays_text_in_the_report(world, dims, tmp_path):
     text = "</script><img src=x>"
     data = world.save(tmp_path / "data", columns={"text": [text] * 600, text: [text, "b", "c"] * 200}, criterion=text)
-    dims_report(dims(data, dims=[2], data_cutoff=text), tmp_path / "report.html")
+    dims_report(dims(data, dims=[2], data_cutoff=text), str(tmp_path / "report.html"))
     page = (tmp_path / "report.html").read_text()
     assert "<img src=x>" not in page and "&lt;img src=x&gt;" in page
 

@@ -23,7 +23,7 @@ def test_an_export_never_replaces_a_file_that_appeared_meanwhile(dataset, tmp_pa
     queries, out = dataset.queries("all"), tmp_path / "exact.parquet"
     out.write_text("mine")
     with pytest.raises(BadInput, match="already exists"):
-        export_reference(dataset, queries, exact_reference(dataset, queries, 3), out)
+        export_reference(dataset, queries, exact_reference(dataset, queries, 3), str(out))
     assert out.read_text() == "mine"
 
 

@@ -23,4 +23,4 @@ def test_only_a_difference_beyond_ties_counts(line, first, wrong):
 
 
 def test_nothing_is_found_without_a_supplied_reference(line):
-    assert cross_check(line) == []
+    assert cross_check(line) == cross_check(str(line.path)) == []

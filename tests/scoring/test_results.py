@@ -37,7 +37,7 @@ def test_ids_are_read_as_the_datasets_type_and_an_absent_query_scores_zero(datas
 
 def test_test_queries_are_noted_in_the_ledger(dataset):
     table = results({0: [0], 3: [0]})
-    assert score_results(table, dataset=dataset, split="validation").test_uses is None
+    assert score_results(table, dataset=str(dataset.path), split="validation").test_uses is None
     assert score_results(table, dataset=dataset).test_uses == dataset.test_uses() == 1
 
 

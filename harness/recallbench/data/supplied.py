@@ -39,7 +39,9 @@ def supplied_reference(given: Neighbours, queries: Queries, row_ids: pa.ChunkedA
         rows = ids_as(items, pa.int64()).fill_null(-1).to_numpy()
         if outside := int(((rows < 0) | (rows >= len(row_ids))).sum()):
             then = f"The corpus has {len(row_ids):,} rows, so they were made for another, and are not used."
-            audit.count("supplied_reference_unused", outside, f"Neighbours in {Path(given.file).name} beyond the corpus", then)
+            audit.count(
+                "supplied_reference_unused", outside, f"Neighbours in {Path(given.file).name} beyond the corpus", then
+            )
             return None
         items = take_rows(row_ids, rows)
     owners = pc.list_parent_indices(given.lists).to_numpy()[filled]

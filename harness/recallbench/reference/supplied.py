@@ -1,10 +1,12 @@
 """Checks the neighbours that came with a dataset against our own."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow.compute as pc
 
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset, Finding
+from recallbench.data import Dataset, Finding, open_dataset
 from recallbench.reference.arrays import places
 from recallbench.reference.eligibility import Eligibility
 from recallbench.reference.pairs import pair_scores, tie_tolerances
@@ -14,8 +16,9 @@ from recallbench.reference.reference import exact_reference
 _DEPTH = 100
 
 
-def cross_check(dataset: Dataset, *, progress: Progress = SILENT) -> list[Finding]:
+def cross_check(dataset: Dataset | Path | str, *, progress: Progress = SILENT) -> list[Finding]:
     """Count the queries whose supplied list is not, as a set, an exact list of its length under any order of ties."""
+    dataset = open_dataset(dataset)
     supplied = dataset.supplied_reference
     if supplied is None:
         return []

@@ -14,9 +14,9 @@ from recallbench.studies.dims import CandidateRecord, DimsRecord
 _DODGE = 1.035
 
 
-def dims_report(record: DimsRecord, out: Path, export: Path | None = None) -> list[Path]:
+def dims_report(record: DimsRecord, out: Path | str, export: Path | str | None = None) -> list[Path]:
     """Write the page, and its tables into the folder `export`. Returns those tables' files."""
-    return write_page(_page(record), out, export)
+    return write_page(_page(record), Path(out), Path(export) if export else None)
 
 
 def _page(record: DimsRecord) -> Page:

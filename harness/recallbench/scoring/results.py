@@ -1,6 +1,7 @@
 """Scores answers that were logged elsewhere, with or without a dataset."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from recallbench.base.errors import BadInput, unknown_name
 from recallbench.base.limits import MAX_K
 from recallbench.base.progress import SILENT, Progress
-from recallbench.data import Dataset, Queries, ids_as
+from recallbench.data import Dataset, Queries, ids_as, open_dataset
 from recallbench.loadgen import Outcome
 from recallbench.scoring.answers import AnswerScorer, Scorer, rows_of
 from recallbench.scoring.batches import even_batch_rows, in_threads, joined
@@ -28,7 +29,7 @@ _STATUSES = {"ok": Outcome.OK, "timeout": Outcome.TIMEOUT, "error": Outcome.ERRO
 def score_results(
     results: pa.Table,
     *,
-    dataset: Dataset | None = None,
+    dataset: Dataset | Path | str | None = None,
     judgments: pa.Table | None = None,
     k: int | None = None,
     split: str = "all",
@@ -40,6 +41,7 @@ def score_results(
     The queries are the dataset's split or, without a dataset, the judged ones. One that has no row counts as lost.
     """
     k, requested = _depth(results, k), list(measures)
+    dataset = None if dataset is None else open_dataset(dataset)
     scorer: Scorer
     if dataset is not None:
         queries = dataset.queries(split)
