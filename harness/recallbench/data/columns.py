@@ -1,7 +1,6 @@
 """Each column's one type, settled over the whole table, so that it cannot depend on where batches end."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
 from functools import partial
 from itertools import compress, takewhile
 
@@ -12,19 +11,19 @@ from recallbench.data import cells
 from recallbench.data.audit import Audit
 from recallbench.data.batches import Batch, Gathered, Place, first, flags
 from recallbench.data.cells import SPELLING, TIMESTAMP
+from recallbench.data.column_types import is_list, plain_values, relist, unified
 from recallbench.data.ids import plain_ids
 
 _Reader = Callable[[pa.Array], pa.Array | None]
-_Hold = Callable[[Iterable[pa.Array]], list[pa.Array]]
 
 
 def attribute_column(rows: Gathered, name: str, audit: Audit) -> pa.ChunkedArray | None:
     """A column in one of the types that filters know, or None, with a finding, if it has no such type."""
     spellings = _spellings(rows, name)
-    if (pieces := _all_read(rows, (_plain(values) for values, _ in rows.pieces(name)))) is None:
+    if (pieces := _all_read(rows, (plain_values(values) for values, _ in rows.pieces(name)))) is None:
         audit.note("unsupported_column", 1, f"Column {name!r} has a type that filters cannot test, and was left out.")
         return None
-    column, mixed = _unify(pieces, rows.held)
+    column, mixed = unified(pieces, rows.held)
     if mixed or "mixed" in spellings:
         audit.note("mixed_types", 1, f"Column {name!r} holds values of several types, and is stored as text.")
     elif pa.types.is_string(column.type) and spellings and column.null_count < len(column):
@@ -116,13 +115,6 @@ def _id_list(text: str | None, place: Place, row: int) -> list[object] | None:
     return items
 
 
-def relist(lists: pa.Array, items: pa.Array) -> pa.ListArray:
-    """Lists of the same lengths as `lists`, holding `items`."""
-    lengths = pc.list_value_length(lists).fill_null(0).cast(pa.int32())
-    offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
-    return pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())
-
-
 def _all_read(rows: Gathered, pieces: Iterable[pa.Array | None]) -> list[pa.Array] | None:
     """A piece for each batch, or None as soon as one cannot be read."""
     done = rows.held(takewhile(lambda piece: piece is not None, pieces))
@@ -133,7 +125,7 @@ def _required(
     rows: Gathered, name: str, read_any: Callable[..., pa.Array | None], kind: pa.DataType, expected: str
 ) -> pa.ChunkedArray:
     def checked(original: pa.Array, place: Place, decimal_comma: bool) -> pa.Array:
-        values, read = _plain(original), partial(read_any, decimal_comma=decimal_comma)
+        values, read = plain_values(original), partial(read_any, decimal_comma=decimal_comma)
         if values is None or (piece := read(values)) is None:
             row = 0 if values is None else _first_unreadable(values, read)
             shown = str((original if values is None else values)[row].as_py())[:60]
@@ -210,83 +202,6 @@ def _spelling(batch: Batch, name: str) -> str:
     return str((metadata or {}).get(SPELLING, b"").decode())
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
-def _plain(values: pa.Array) -> pa.Array | None:
-    """A piece in the nearest type that filters know."""
-    kind = values.type
-    if values.null_count == len(values) and not _is_scalar(kind) and not is_list(kind):
-        return pa.nulls(len(values))
-    if pa.types.is_dictionary(kind):
-        return _plain(values.dictionary_decode())
-    if is_list(kind):
-        items = _plain(values.flatten())
-        fits = items is not None and items.type in (pa.int64(), pa.string(), pa.null())
-        return relist(values, items) if fits else None
-    if kind == pa.uuid():
-        return plain_ids(values, Place("", ()), "")
-    return _plain_scalars(values) if _is_scalar(kind) else None
-
-
-def _is_scalar(kind: pa.DataType) -> bool:
-    tests = ("integer", "floating", "decimal", "boolean", "timestamp", "date", "string", "large_string", "string_view")
-    return any(getattr(pa.types, f"is_{test}")(kind) for test in tests)
-
-
-def _plain_scalars(values: pa.Array) -> pa.Array:
-    kind = values.type
-    if pa.types.is_integer(kind):
-        return values.cast(pa.int64() if (pc.max(values).as_py() or 0) < 2**63 else pa.string())
-    if pa.types.is_decimal(kind):
-        # Through text, 0.1 becomes the same double as the 0.1 in a filter.
-        text = values.cast(pa.string())
-        return cells.read_integers(text) or (text.cast(pa.float64()) if kind.scale else text)
-    if pa.types.is_floating(kind):
-        reals = (values.cast(pa.string()) if kind == pa.float32() else values).cast(pa.float64())
-        return pc.if_else(pc.is_nan(reals), None, reals)
-    if pa.types.is_temporal(kind):
-        return _timestamps(values)
-    return values if pa.types.is_boolean(kind) else values.cast(pa.string())
-
-
-def _timestamps(values: pa.Array) -> pa.Array:
-    """Databases write `infinity` as the largest count that fits. It becomes the last time that a filter can name."""
-    if getattr(values.type, "unit", None) != "ns":
-        integer = pa.int32() if values.type == pa.date32() else pa.int64()
-        low, high = pa.array([datetime.min, datetime.max], TIMESTAMP).cast(values.type, safe=False).view(integer)
-        counts = pc.max_element_wise(values.view(integer), low, skip_nulls=False)
-        values = pc.min_element_wise(counts, high, skip_nulls=False).view(values.type)
-    return values.cast(TIMESTAMP, safe=False)
-
-
-def _unify(pieces: list[pa.Array], hold: _Hold) -> tuple[pa.ChunkedArray, bool]:
-    """Pieces as one column, and whether it took turning values into text."""
-    if any(pa.types.is_list(piece.type) for piece in pieces):
-        pieces = hold(piece if pa.types.is_list(piece.type) else _singletons(piece) for piece in pieces)
-        items, mixed = _unify([piece.flatten() for piece in pieces], hold)
-        kind = pa.int64() if items.type == pa.int64() else pa.string()
-        return pa.chunked_array(hold(relist(piece, piece.flatten().cast(kind)) for piece in pieces)), mixed
-    kinds = {piece.type for piece in pieces if piece.null_count < len(piece)}
-    kinds = kinds or {piece.type for piece in pieces} - {pa.null()} or {pa.string()}
-    if kinds == {pa.int64(), pa.float64()}:
-        kinds = {pa.float64()}
-    mixed = len(kinds) > 1
-    kind = pa.string() if mixed else kinds.pop()
-    casts = hold(
-        piece.cast(kind, safe=False) if piece.null_count < len(piece) else pa.nulls(len(piece), kind)
-        for piece in pieces
-    )
-    return pa.chunked_array(casts, kind), mixed
-
-
-def _singletons(values: pa.Array) -> pa.ListArray:
-    ends = pc.cumulative_sum(values.is_valid().cast(pa.int32()))
-    offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
-    return pa.ListArray.from_arrays(offsets, values.drop_null(), mask=values.is_null())
-
-
 def _typed(rows: Gathered, name: str, text: pa.ChunkedArray, spellings: set[str]) -> pa.ChunkedArray:
     """Text as the first type that all of it can be read as."""
     is_json = spellings == {"json"}
@@ -308,7 +223,7 @@ def _typed(rows: Gathered, name: str, text: pa.ChunkedArray, spellings: set[str]
         else:
             pieces = _all_read(rows, map(read, values.chunks))
         if pieces is not None:
-            return _unify(pieces, rows.held)[0]
+            return unified(pieces, rows.held)[0]
     times = _local_times(rows, name, values) if local_time else None
     return text if times is None else times
 
@@ -329,4 +244,4 @@ def _read_lists(text: pa.Array) -> pa.Array | None:
     if not cells.all_match(text, r"(?s)^[\[{].*[\]}]$"):
         return None
     lists = [cell and cells.read_list(cell) for cell in text.to_pylist()]
-    return _plain(cells.python_column("", lists)[1]) if lists.count(None) == text.null_count else None
+    return plain_values(cells.python_column("", lists)[1]) if lists.count(None) == text.null_count else None

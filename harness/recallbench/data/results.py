@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from recallbench.data.audit import Audit
 from recallbench.data.batches import Gathered, first, flags, whole
-from recallbench.data.columns import list_pieces, number_column, relist, text_column
+from recallbench.data.column_types import relist
+from recallbench.data.columns import list_pieces, number_column, text_column
 from recallbench.data.formats.files import Paths, read_whole
 from recallbench.data.ids import first_repeat, id_column, ids_as
 from recallbench.data.judgments import gather_judgments

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from recallbench.data.batches import Batch, Place, check_dimension, first, flags, missing_column, whole
 from recallbench.data.cells import without_missing
-from recallbench.data.columns import is_list, relist
+from recallbench.data.column_types import is_list, relist
 from recallbench.v1.arrays import Vectors
 
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
