@@ -259,6 +259,8 @@ def test_integer_products_are_exact_at_the_extremes_of_this_cpus_range():
 def test_memory_does_not_grow_with_the_number_of_ties(monkeypatch):
     monkeypatch.setattr(shortlist, "_CAPACITY", 2**13)
     monkeypatch.setattr("recallbench.reference.scan._PAIRS_AT_ONCE", 2**14)
+    # Its block is never touched and takes no memory, but tracemalloc would count it.
+    monkeypatch.setattr("recallbench.reference.workers.keep_freed_memory", lambda: None)
     vectors, queries = np.ones((20_000, 2), np.float32), np.ones((64, 2), np.float32)
     tracemalloc.start()
     result = nearest(

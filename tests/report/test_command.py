@@ -81,7 +81,7 @@ def test_a_success_is_repeated_only_while_its_runs_bear_it_out(tmp_path, name, f
     conclusion = {
         "capacity": {"rate": 500, "limited_by": "service", "reason": "", "confirmation": cited},
         "tune": {"answer": "test sustains it.", "confirmed": True, "validation": first.stored_scores()}
-        | {"test": cited, "rebuilds": []},
+        | {"valid": True, "test": cited, "rebuilds": []},
     }
     (tmp_path / f"{name}.json").write_text(json.dumps(conclusion[name]))
     if flaw in ("removed", "cut short"):
