@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +44,7 @@ PLAIN_ROWS = [
 ROWS = [*PLAIN_ROWS, "10kx128:l2:10", *FILTER_ROWS, "scale"]
 # A side that is this quick is easily disturbed, so it runs several times, in turn with the others, for a median.
 SHORT_S, SHORT_REPEATS = 2.0, 5
+SCALE_REPEATS = 3
 
 
 class Timed(NamedTuple):
@@ -231,6 +232,10 @@ def warm(folder: Path) -> None:
         file_hash(path)
 
 
+def middle(runs: Sequence[Timed]) -> Timed:
+    return sorted(runs, key=lambda timed: timed.seconds)[len(runs) // 2]
+
+
 def compare(row: str, folder: Path, threads: int) -> bool:
     """Print the row, and say whether the lists agree."""
     warm(folder)
@@ -241,7 +246,7 @@ def compare(row: str, folder: Path, threads: int) -> bool:
             # With an array, FAISS takes from 1 to 5 s on the same job, so one run could flatter us.
             if not repeat or side == "array" or done[0].seconds < SHORT_S:
                 done.append(measure(side, folder, row, threads))
-    median = {side: sorted(done, key=lambda timed: timed.seconds)[len(done) // 2] for side, done in runs.items()}
+    median = {side: middle(done) for side, done in runs.items()}
     ours, agree = median["ours"], True
     for side in peers:
         peer = median[side]
@@ -256,7 +261,11 @@ def compare(row: str, folder: Path, threads: int) -> bool:
 
 
 def scale(small: Path, large: Path, threads: int) -> None:
-    base, ours = measure("ours", small, "1Mx128:l2:10", threads), measure("ours", large, "10Mx128:l2:10", threads)
+    warm(small)
+    warm(large)
+    sizes = (small, "1Mx128:l2:10"), (large, "10Mx128:l2:10")
+    turns = [[measure("ours", folder, row, threads) for folder, row in sizes] for _ in range(SCALE_REPEATS)]
+    base, ours = map(middle, zip(*turns, strict=True))
     growth = f"{ours.seconds:.2f} s, {ours.seconds / base.seconds:.1f}x 1M's {base.seconds:.2f} s"
     print(f"| 10Mx128:l2:10 | {growth} | | | | | | | {ours.peak_bytes / 1e9:.2f} GB |", flush=True)
 
