@@ -2,7 +2,7 @@
 
 import bisect
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +64,11 @@ class Batch:
 
     def slice(self, start: int, stop: int) -> "Batch":
         return Batch(self.table.slice(start, stop - start), self.place.slice(start, stop))
+
+    def renamed(self, names: Mapping[str, str]) -> "Batch":
+        """Each column keeps its metadata, which says how its cells were spelled."""
+        fields = [field.with_name(names.get(field.name, field.name)) for field in self.table.schema]
+        return Batch(pa.table(self.table.columns, schema=pa.schema(fields)), self.place)
 
     def with_column(self, field: str | pa.Field, values: pa.Array | pa.ChunkedArray) -> "Batch":
         """Add a column, or replace the one of that name."""

@@ -90,8 +90,7 @@ class Naming:
                 renames[found[0]] = target
         # A column whose name another was mapped to is kept, under a name that cannot be mistaken for it.
         displaced = {name: f"source_{name}" for name in renames.values()}
-        fields = [field.with_name((displaced | renames).get(field.name, field.name)) for field in batch.table.schema]
-        return replace(batch, table=pa.table(batch.table.columns, schema=pa.schema(fields)))
+        return batch.renamed(displaced | renames)
 
     def require_all_used(self) -> None:
         for key, source in self._columns.items():

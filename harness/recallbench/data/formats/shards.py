@@ -1,10 +1,8 @@
 """Several files as one table, although their columns may differ."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
-
-import pyarrow as pa
 
 from recallbench.data.audit import Audit
 from recallbench.data.batches import Batch
@@ -37,9 +35,6 @@ def _respelled(batch: Batch, earlier: list[str]) -> Batch:
     names = batch.table.column_names
     if not earlier or not (new := set(names).difference(earlier)):
         return batch
-    keys, spellings = list(map(folded, names)), {folded(name): name for name in earlier}
-    fields = [
-        field.with_name(spellings.get(key, field.name)) if field.name in new and keys.count(key) == 1 else field
-        for field, key in zip(batch.table.schema, keys, strict=True)
-    ]
-    return replace(batch, table=pa.table(batch.table.columns, schema=pa.schema(fields)))
+    alike, spellings = Counter(map(folded, names)), {folded(name): name for name in earlier}
+    renames = {name: spellings.get(folded(name), name) for name in new if alike[folded(name)] == 1}
+    return batch.renamed(renames)
