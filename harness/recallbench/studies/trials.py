@@ -65,20 +65,8 @@ class Trials:
 
     def unjudged_rivals(self, chosen: Trial) -> list[Trial]:
         """Candidates that might have been cheaper, had the generator kept up. Lateness moves only loaded figures."""
-
-        def is_ruled_out(trial: Trial) -> bool:
-            scores = on_time(trial.scores)
-            if self.objective.name in BUILD_SUBJECTS and self.cost(trial)[0] >= self.cost(chosen)[0]:
-                return self._kind(scores) in (None, self._kind(chosen.scores))
-            unloaded = scores.unloaded_measures or scores.measures
-            return any(
-                (unloaded[goal.subject].value or 0) < goal.threshold
-                if goal.subject in unloaded
-                else goal.subject in BUILD_SUBJECTS and not goal.check(scores).met
-                for goal in self.goals
-            )
-
-        return [trial for trial in self.candidates if not trial.scores.valid and not is_ruled_out(trial)]
+        late = (trial for trial in self.candidates if not trial.scores.valid)
+        return [trial for trial in late if not self._is_ruled_out(trial, chosen)]
 
     def to_beat(self, scores: Scores) -> Trial | None:
         """The best of those that this run's cost can be ranked against."""
@@ -125,6 +113,15 @@ class Trials:
         """The measures that the goals name, in words."""
         measures = map(parse_objective, dict.fromkeys(goal.subject for goal in self.goals if goal.measure))
         return ", ".join(f"{one.name} {one.show(one.estimate(scores))}" for one in measures)
+
+    def _is_ruled_out(self, late: Trial, chosen: Trial) -> bool:
+        scores = on_time(late.scores)
+        if self.objective.name in BUILD_SUBJECTS and self.cost(late)[0] >= self.cost(chosen)[0]:
+            return self._kind(scores) in (None, self._kind(chosen.scores))
+        unloaded = scores.unloaded_measures or scores.measures
+        if any((unloaded[goal.subject].value or 0) < goal.threshold for goal in self.goals if goal.subject in unloaded):
+            return True
+        return any(not goal.check(scores).met for goal in self.goals if goal.subject in BUILD_SUBJECTS)
 
     def _kind(self, scores: Scores) -> str | None:
         return memory_boundary(manifest_of(scores)) if self.objective.name == "memory" else None

@@ -38,7 +38,7 @@ class Tuning:
     probes: tuple[Trial, ...]
     notes: tuple[str, ...]
     # Candidates whose runs were invalid, and that may be cheaper than the one selected.
-    unjudged: tuple[Trial, ...] = ()
+    unjudged: tuple[Trial, ...]
 
     @property
     def selected(self) -> Trial | None:
