@@ -11,18 +11,22 @@ import os
 import statistics
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recallbench.adapters import AdapterClient, AdapterSpec, start_adapter
+from recallbench.adapters.backends.pgvector.table import as_binary
 from recallbench.adapters.client import search_request
 from recallbench.loadgen import Generator, Load, Outcome, Plan
 from recallbench.v1.arrays import Vectors
@@ -30,7 +34,7 @@ from tests.backends.postgres import running_postgres
 
 TABLE = "words"
 ROWS, QUERIES, K, EF_SEARCH = 50_000, 1_000, 10, 40
-OURS, PEER = "recallbench", "VectorDBBench"
+OURS, PEER, FLOOR = "recallbench", "VectorDBBench", "libpq alone"
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,27 @@ def ask_peer(python: Path, url: str, vectors: Vectors, **job: Any) -> Any:
 def peer_trials(python: Path, url: str, queries: Vectors, concurrencies: Sequence[int], seconds: float) -> list[Trial]:
     results = ask_peer(python, url, queries, concurrencies=concurrencies, seconds=seconds)
     return [Trial(PEER, int(count), int(count), **result) for count, result in results.items()]
+
+
+def floor_trial(url: str, queries: Vectors, connections: int, seconds: float) -> Trial:
+    """What no client can avoid: a prepared statement on vectors that are encoded already, with nothing parsed."""
+    encoded = [(as_binary(query),) for query in queries]
+    statement = f"SELECT id FROM {TABLE} ORDER BY embedding <=> $1::vector LIMIT {K}".encode()
+
+    def ask(_: int) -> int:
+        with psycopg.connect(url, autocommit=True, options=f"-c hnsw.ef_search={EF_SEARCH}") as connection:
+            libpq, count, end_s = connection.pgconn, 0, time.monotonic() + seconds
+            libpq.prepare(b"search", statement)
+            while time.monotonic() < end_s:
+                if not libpq.exec_prepared(b"search", encoded[count % len(encoded)], (1,), 1).ntuples:
+                    raise SystemExit("Some requests failed.")
+                count += 1
+            return count
+
+    before_s = time.process_time()
+    with ThreadPoolExecutor(connections) as pool:
+        answers = sum(pool.map(ask, range(connections)))
+    return Trial(FLOOR, connections, connections, answers / seconds, (time.process_time() - before_s) / answers)
 
 
 def cpu_s(processes: Sequence[psutil.Process]) -> float:
@@ -142,6 +167,7 @@ def main() -> None:
             if options.part in (None, "ours"):
                 for connections in options.connections:
                     trials += our_trials(server.url, queries, connections, options.in_flight, options.seconds)
+                    trials.append(floor_trial(server.url, queries, connections, options.seconds))
             if options.part in (None, "peer"):
                 trials += peer_trials(options.peer_python, server.url, queries, options.connections, options.seconds)
     show(trials)
